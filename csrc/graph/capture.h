@@ -1,0 +1,76 @@
+#pragma once
+
+#include <c10/cuda/CUDAStream.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "../trace/frontend.h"
+#include "capture_mode.h"
+#include "recording.h"
+
+namespace cudagraph_ext::detail {
+
+class Tracer;
+
+/// The right to capture, which one holder in the process has at a time.
+class CaptureTurn {
+ public:
+  /// Waits for it. Throws CaptureError if this thread is capturing already.
+  static CaptureTurn take();
+  static std::optional<CaptureTurn> try_take();
+  CaptureTurn(CaptureTurn&& other) noexcept : held_(std::exchange(other.held_, false)) {}
+  CaptureTurn& operator=(CaptureTurn&&) = delete;
+  ~CaptureTurn();
+
+ private:
+  CaptureTurn() = default;
+  bool held_ = true;
+};
+
+struct CaptureSettings {
+  std::shared_ptr<Pool> pool;
+  CaptureMode mode = CaptureMode::THREAD_LOCAL;
+  std::optional<c10::cuda::CUDAStream> stream;  ///< The pool's own if not given.
+  /// Spend some memory so that independent operators do not share any.
+  bool for_overlap = true;
+  /// If set, an operator that cannot be captured ends the capture instead of failing it: this is
+  /// called on the capture stream, the part recorded is launched, and the rest runs eagerly.
+  std::function<void()> before_launch;
+};
+
+/// A stream capture in progress, under a trace. The capture stream is current until it is
+/// destroyed. Leaving scope without `finish` abandons it and restores the stream, the allocator
+/// and the generators.
+class Capture {
+ public:
+  /// `frontend` may be null, and must outlive this.
+  Capture(CaptureTurn turn, CaptureSettings settings, Frontend* frontend);
+  ~Capture();
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+
+  /// Ends the capture and the trace. Throws CaptureError, naming the operator at fault where it is
+  /// known, if CUDA has invalidated the capture.
+  [[nodiscard]] Recording finish();
+
+  /// Launches what `finish` returned, once, as if the call had run eagerly.
+  void launch(const Recording& recording);
+  /// Ends the capture and launches it; the trace goes on. Returns false if it was invalidated.
+  bool leave() noexcept;
+  [[nodiscard]] bool left() const;
+  [[nodiscard]] Tracer& tracer();
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+/// Names the operators that this thread, and any backward pass that it starts, runs until the
+/// matching `end_region`. Outside a capture they only keep count.
+void begin_region(std::string name);
+/// Throws GraphError if no region is open.
+void end_region();
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+namespace cudagraph_ext::detail {
+
+/// Graph memory, and the stream on which it is captured into: the allocator reuses a block only on
+/// the stream that first took it. Launches that use one pool take turns.
+class Pool {
+ public:
+  /// A new pool with the current options, or the one that a torch pool handle names.
+  static std::shared_ptr<Pool> make(c10::DeviceIndex device,
+                                    std::optional<c10::MempoolId_t> id = std::nullopt);
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  [[nodiscard]] c10::MempoolId_t id() const { return id_; }
+  [[nodiscard]] c10::DeviceIndex device() const { return device_; }
+  /// The private stream for captures, with the priority that the options ask for now.
+  [[nodiscard]] c10::cuda::CUDAStream stream();
+  /// Keeps the stream from other pools, because a tape that outlives this one will run on it.
+  void keep_stream() { recycle_stream_ = false; }
+
+  /// The bytes reserved as of the last capture.
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+  void measure();
+
+  /// Takes the pool for one launch on `stream`, which first waits for the last launch if that was
+  /// on another stream. Hold the lock from setting parameters through the launch.
+  [[nodiscard]] std::unique_lock<std::mutex> take_turn(cudaStream_t stream);
+  /// Blocks until the last launch has finished.
+  void wait() noexcept;
+
+ private:
+  Pool(c10::DeviceIndex device, std::optional<c10::MempoolId_t> id);
+
+  c10::DeviceIndex device_;
+  c10::MempoolId_t id_;
+  bool managed_ = false;
+  bool recycle_stream_ = true;
+  cudaStream_t stream_ = nullptr;
+  int priority_ = 0;
+  std::atomic<size_t> bytes_ = 0;
+  std::mutex mutex_;
+  std::optional<cudaStream_t> last_stream_;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <vector>
+
+#include "../plan/operator.h"
+#include "../trace/outside.h"
+#include "capture_mode.h"
+#include "draws.h"
+#include "pool.h"
+
+namespace cudagraph_ext::detail {
+
+/// What a capture leaves. It never changes once shared: executables work on clones of `graph`.
+/// Its last owner hands it to `dispose`.
+struct Recording {
+  std::shared_ptr<Pool> pool;
+  std::shared_ptr<void> torch_graph;  ///< Owns `graph`, a count on the pool, and `draws`' words.
+  cudaGraph_t graph = nullptr;
+  CaptureMode mode = CaptureMode::RELAXED;
+  int stream_priority = 0;             ///< Every kernel node has it, unless a rule says otherwise.
+  std::vector<cudaGraphNode_t> nodes;  ///< In creation order, which is a topological one.
+  std::vector<Operator> operators;
+  std::vector<Access> results;  ///< What a wrapper reads after the last node.
+  Draws draws;
+  Outside outside;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "../trace/frontend.h"
+#include "../trace/reason.h"
+#include "signature.h"
+
+namespace cudagraph_ext::detail {
+
+class Call;
+using Tensors = c10::SmallVector<at::Tensor, 4>;
+
+enum class Match : uint8_t {
+  Holds,
+  Differs,  ///< A value is another, and may be this one again.
+  Gone,     ///< An object was replaced; the watch is of no more use.
+};
+
+/// The state beside its arguments that a call reads, as it was at one moment. Threads may check
+/// one watch at the same time.
+class Watch {
+ public:
+  virtual ~Watch() = default;
+  virtual Match check(Call& call) = 0;
+  /// Names what the last failed check found changed, such as "self.count". `cause` holds the name.
+  virtual Reason difference() = 0;
+  /// The tensors in that state. They are guarded even if no operator is seen to use them.
+  virtual std::vector<at::Tensor> tensors() = 0;
+  /// Why a call with this state must not be captured, if it must not.
+  virtual std::optional<Reason> objection() { return std::nullopt; }
+  /// Whether the state asks for more eager calls before a capture.
+  virtual bool warming_up() { return false; }
+};
+
+/// A frontend that also notes what a replay would skip.
+class Follower : public Frontend {
+ public:
+  /// Called before the followed code does something that a graph cannot hold.
+  std::function<void(Reason)> on_objection;
+
+  /// Whether the call ran code that the watches made before it do not cover.
+  [[nodiscard]] virtual bool found_new_code() const { return false; }
+  /// Whether the call set something up, such as by compiling, and so says little about the next.
+  [[nodiscard]] virtual bool disturbed() const { return false; }
+  /// Whether the call asked if it is being captured, and so may take another path when it is.
+  [[nodiscard]] virtual bool asked_if_capturing() const { return false; }
+  /// Whether the call left a tape that reruns the user's code, as checkpointing does.
+  [[nodiscard]] virtual bool recomputes() const { return false; }
+};
+
+/// A result with its tensors taken out. Only the door that made it looks inside.
+struct ResultShape {
+  virtual ~ResultShape() = default;
+};
+
+struct Result {
+  std::shared_ptr<const ResultShape> shape;
+  Tensors tensors;
+};
+
+/// Thrown by a door that cannot take a value apart, and inside the engine.
+struct Refusal {
+  Reason reason;
+};
+
+/// One call as a door (Python, TorchScript, a C++ callable) presents it to the engine. The door
+/// fills `signature` with the arguments' structure and plain values, and `inputs` with their
+/// tensors; the engine adds the rest. The result stays in the call.
+class Call {
+ public:
+  Signature signature;
+  Tensors inputs;
+
+  virtual ~Call() = default;
+
+  /// Runs the target on the caller's arguments.
+  virtual void run() = 0;
+  /// Runs it on arguments like the caller's that hold `tensors` in place of `inputs`.
+  virtual void run_with(at::TensorList tensors) = 0;
+  /// Runs a target that cannot be captured whole.
+  virtual void run_segments() { run(); }
+  /// Whether the last run changed a container among the arguments that it was given.
+  virtual bool changed_arguments() = 0;
+
+  /// Takes the result apart and drops it. `watch` knows the objects that existed before the call.
+  /// Throws Refusal, and keeps the result, if it could not be put together again.
+  virtual Result take_result(Watch& watch) = 0;
+  virtual void set_result(const ResultShape& shape, at::TensorList tensors) = 0;
+  /// The tensors in the result, which stays. Throws Refusal where `take_result` would.
+  virtual Tensors result_tensors(Watch& watch) = 0;
+
+  virtual std::shared_ptr<Watch> watch() = 0;
+  virtual std::unique_ptr<Follower> follow() = 0;
+
+  /// The same call, for use after this one has returned and on any thread. A door that gives none
+  /// has its calls with gradients run eagerly.
+  virtual std::shared_ptr<Call> keep() { return nullptr; }
+  /// Runs `work`, which may block, without the door's interpreter lock.
+  virtual void unlocked(c10::function_ref<void()> work) { work(); }
+  /// Tells the user of a fallback. The engine calls it once per cause.
+  virtual void warn(const std::string& message) = 0;
+};
+
+}  // namespace cudagraph_ext::detail

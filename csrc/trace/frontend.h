@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace cudagraph_ext::detail {
+
+/// What the language that makes a call knows about it. A frontend follows the call from its
+/// construction to its destruction, which happen on the calling thread.
+class Frontend {
+ public:
+  virtual ~Frontend() = default;
+
+  /// The module that is running. Asked for every operator, on any thread, with no lock held.
+  virtual std::string module() { return {}; }
+  /// The user's "file:line" that is running. Asked only when something cannot be captured.
+  virtual std::string location() { return {}; }
+  /// Bracket each step of a backward pass, on the thread that runs it. They may nest.
+  virtual void enter_backward() {}
+  virtual void leave_backward() {}
+};
+
+/// Makes the frontend of a graph that is captured by hand. Python installs its own at import;
+/// without one, nodes have no module.
+std::function<std::unique_ptr<Frontend>()>& frontend_factory();
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace cudagraph_ext::detail {
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+/// Where a tensor's elements lie and what they are.
+struct Placement {
+  const void* storage_data = nullptr;
+  int64_t offset = 0;
+  caffe2::TypeMeta dtype;
+  c10::SmallVector<int64_t, 4> sizes;
+  c10::SmallVector<int64_t, 4> strides;
+
+  static Placement of(const c10::TensorImpl& tensor);
+  [[nodiscard]] bool matches(const c10::TensorImpl& tensor) const;
+};
+
+struct OutsideTensor {
+  WeakTensor tensor;
+  Placement placement;
+  bool requires_grad = false;
+  uint32_t version = 0;  ///< When it was first seen.
+  std::string module;    ///< Its first user.
+};
+
+struct OutsideStorage {
+  WeakStorage storage;
+  const void* data = nullptr;
+  size_t bytes = 0;
+  bool written = false;
+  bool covered = false;  ///< Some OutsideTensor's guard implies this one's.
+  std::optional<std::string> contents;  ///< Kernels get CPU data by value, so that is guarded.
+};
+
+/// The tensors that a call uses and did not make. A graph holds their addresses but not them, so
+/// they are held weakly and checked before a replay.
+struct Outside {
+  std::vector<OutsideTensor> tensors;
+  std::vector<OutsideStorage> storages;
+
+  /// Whether every one is alive, where it was and as it was.
+  [[nodiscard]] bool holds() const;
+  /// Describes the first whose GPU memory is freed or moved, as in "a tensor of shape [4, 8] that
+  /// 'encoder' uses". A graph made by hand needs no more than that.
+  [[nodiscard]] std::optional<std::string> missing() const;
+};
+
+}  // namespace cudagraph_ext::detail
