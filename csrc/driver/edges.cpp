@@ -1,0 +1,81 @@
+#include "edges.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "error.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+// CUDA 13 gave the plain names to the calls that carry edge data.
+#if CUDART_VERSION >= 13000
+constexpr auto get_edges = cudaGraphGetEdges;
+constexpr auto add_dependencies = cudaGraphAddDependencies;
+constexpr auto remove_dependencies = cudaGraphRemoveDependencies;
+#else
+constexpr auto get_edges = cudaGraphGetEdges_v2;
+constexpr auto add_dependencies = cudaGraphAddDependencies_v2;
+constexpr auto remove_dependencies = cudaGraphRemoveDependencies_v2;
+#endif
+
+void change_edges(decltype(add_dependencies) change, cudaGraph_t graph,
+                  std::span<const cudaGraphNode_t> nodes, std::span<const GraphEdge> edges,
+                  const char* action) {
+  if (edges.empty()) return;
+  std::vector<cudaGraphNode_t> from;
+  std::vector<cudaGraphNode_t> to;
+  std::vector<cudaGraphEdgeData> data;
+  for (const GraphEdge& edge : edges) {
+    from.push_back(nodes[edge.from]);
+    to.push_back(nodes[edge.to]);
+    data.push_back(edge.data);
+  }
+  check(change(graph, from.data(), to.data(), data.data(), edges.size()), action);
+}
+
+}  // namespace
+
+size_t count_edges(cudaGraph_t graph) {
+  size_t count = 0;
+  check(get_edges(graph, nullptr, nullptr, nullptr, &count), "count a graph's edges");
+  return count;
+}
+
+std::vector<GraphEdge> read_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes) {
+  size_t count = count_edges(graph);
+  if (count == 0) return {};
+  std::vector<cudaGraphNode_t> from(count);
+  std::vector<cudaGraphNode_t> to(count);
+  std::vector<cudaGraphEdgeData> data(count);
+  check(get_edges(graph, from.data(), to.data(), data.data(), &count), "read a graph's edges");
+
+  std::unordered_map<cudaGraphNode_t, uint32_t> places(nodes.size());
+  for (uint32_t i = 0; i < nodes.size(); ++i) places.emplace(nodes[i], i);
+  std::vector<GraphEdge> edges;
+  edges.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    const auto source = places.find(from[i]);
+    const auto target = places.find(to[i]);
+    if (source != places.end() && target != places.end()) {
+      edges.push_back({source->second, target->second, data[i]});
+    }
+  }
+  std::ranges::sort(edges, {}, [](const GraphEdge& edge) { return std::pair(edge.from, edge.to); });
+  return edges;
+}
+
+void add_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes,
+               std::span<const GraphEdge> edges) {
+  change_edges(add_dependencies, graph, nodes, edges, "add edges to a graph");
+}
+
+void replace_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes,
+                   std::span<const GraphEdge> edges) {
+  change_edges(remove_dependencies, graph, nodes, read_edges(graph, nodes),
+               "remove edges from a graph");
+  add_edges(graph, nodes, edges);
+}
+
+}  // namespace cudagraph_ext::detail

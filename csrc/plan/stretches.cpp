@@ -1,0 +1,62 @@
+#include "stretches.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
+
+bool movable(const Operator& op, std::span<const NodeFacts> nodes) {
+  return op.understood && op.first_node < op.end_node &&
+         std::ranges::all_of(nodes.subspan(op.first_node, op.end_node - op.first_node),
+                             &NodeFacts::understood);
+}
+
+}  // namespace
+
+std::vector<Stretch> find_stretches(const CapturedGraph& graph, uint32_t longest) {
+  std::vector<const Operator*> tasks;
+  std::vector<uint32_t> task_of(graph.nodes.size(), kNone);
+  for (const Operator& op : graph.operators) {
+    if (!movable(op, graph.nodes)) continue;
+    std::fill(task_of.begin() + op.first_node, task_of.begin() + op.end_node,
+              static_cast<uint32_t>(tasks.size()));
+    tasks.push_back(&op);
+  }
+
+  // Whether each task continues the one before it.
+  std::vector<bool> continues(tasks.size() + 1);
+  for (const Edge& edge : graph.edges) {
+    const uint32_t from = task_of[edge.from];
+    const uint32_t to = task_of[edge.to];
+    if (from != kNone && to == from + 1 && tasks[from]->end_node == tasks[to]->first_node) {
+      continues[to] = true;
+    }
+  }
+
+  // A library that uses a stream of its own in two operators leaves an edge from one to the other.
+  // The chain between them implies it, so only edges that leave a chain cut it.
+  std::vector<uint32_t> chain_of(tasks.size());
+  for (uint32_t task = 0; task < tasks.size(); ++task) {
+    chain_of[task] = continues[task] ? chain_of[task - 1] : task;
+  }
+  for (const Edge& edge : graph.edges) {
+    const uint32_t from = task_of[edge.from];
+    const uint32_t to = task_of[edge.to];
+    if (from != kNone && to != kNone && chain_of[from] == chain_of[to]) continue;
+    if (from != kNone) continues[from + 1] = false;
+    if (to != kNone) continues[to] = false;
+  }
+
+  std::vector<Stretch> stretches;
+  for (uint32_t task = 0; task < tasks.size(); ++task) {
+    if (!continues[task] || stretches.back().size() >= longest) stretches.emplace_back();
+    stretches.back().push_back(tasks[task]);
+  }
+  std::erase_if(stretches, [](const Stretch& stretch) { return stretch.size() < 2; });
+  return stretches;
+}
+
+}  // namespace cudagraph_ext::detail
