@@ -1,0 +1,41 @@
+"""Every example runs, and checks its own claim. Without a GPU each must still exit cleanly."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_cudagraph_ext as cg
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=1",
+]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.stem)
+def test_the_example_runs(example, tmp_path):
+    needs_weights = example.name == "classify_photo.py" and torch.cuda.is_available()
+    if needs_weights and not os.environ.get("CUDAGRAPH_EXT_WEIGHTS"):
+        pytest.skip("downloads weights; set CUDAGRAPH_EXT_WEIGHTS to run it")
+    launcher = TORCHRUN if example.name.startswith("torchrun") else []
+    # The example runs in another folder, and must import the package that is under test.
+    paths = [str(Path(cg.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    done = subprocess.run(
+        [sys.executable, *launcher, str(example)],
+        cwd=tmp_path,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)},
+        capture_output=True,
+        text=True,
+        timeout=240,
+        check=False,
+    )
+    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+    assert done.stdout.strip(), "it printed nothing"
