@@ -1,26 +1,31 @@
 #include "dag.h"
 
 #include <algorithm>
-#include <functional>
+#include <bit>
+#include <utility>
 
 namespace cudagraph_ext::detail {
 
 void reduce(Dag& dag) {
   const size_t words = (dag.size() + 63) / 64;
   std::vector<uint64_t> ancestors(dag.size() * words);
+  std::vector<uint64_t> direct(words);
   for (size_t task = 0; task < dag.size(); ++task) {
-    uint64_t* const known = &ancestors[task * words];
-    std::vector<uint32_t> kept;
-    // Latest first: only a later task can lead to an earlier one.
-    std::ranges::sort(dag[task], std::greater{});
-    for (const uint32_t before : dag[task]) {
-      const uint64_t bit = uint64_t{1} << (before % 64);
-      if ((known[before / 64] & bit) != 0) continue;
-      known[before / 64] |= bit;
-      for (size_t w = 0; w <= before / 64; ++w) known[w] |= ancestors[before * words + w];
-      kept.push_back(before);
+    std::ranges::fill(direct, 0);
+    for (const uint32_t before : std::exchange(dag[task], {})) {
+      direct[before / 64] |= uint64_t{1} << (before % 64);
     }
-    dag[task] = std::move(kept);
+    uint64_t* const known = &ancestors[task * words];
+    // Latest first: only a later task can lead to an earlier one.
+    for (size_t word = task / 64 + 1; word-- > 0;) {
+      while (const uint64_t unreached = direct[word] & ~known[word]) {
+        const uint64_t bit = std::bit_floor(unreached);
+        const size_t before = word * 64 + static_cast<size_t>(std::countr_zero(bit));
+        known[word] |= bit;
+        for (size_t w = 0; w <= word; ++w) known[w] |= ancestors[before * words + w];
+        dag[task].push_back(static_cast<uint32_t>(before));
+      }
+    }
   }
 }
 
