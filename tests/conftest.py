@@ -25,7 +25,6 @@ OPTION_FIELDS = (
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA device")
     # The models are tiny and the suite runs in many processes at once.
     torch.set_num_threads(1)
 
@@ -45,11 +44,12 @@ def restored_settings():
     deterministic = torch.are_deterministic_algorithms_enabled()
     dtype = torch.get_default_dtype()
     torch.manual_seed(0)
-    with (
-        torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True),
-        torch.enable_grad(),
-    ):
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    with torch.enable_grad():
         yield
+    torch.backends.cudnn.enabled = True
+    torch.backends.cudnn.allow_tf32 = True
     torch.set_default_dtype(dtype)
     if torch.are_deterministic_algorithms_enabled() != deterministic:
         torch.use_deterministic_algorithms(deterministic)

@@ -227,7 +227,7 @@ def run_in_fresh_process(function, *arguments, timeout=120, env=None):
 
     `arguments` must survive `repr`. The process must exit with status 0 within `timeout` seconds.
     """
-    file = Path(inspect.getfile(function))
+    file = Path(inspect.getfile(inspect.unwrap(function)))
     code = (
         f"import sys; sys.path.insert(0, {str(file.parent)!r}); "
         f"import {file.stem} as tests; tests.{function.__name__}(*{arguments!r})"

@@ -1,0 +1,158 @@
+"""Hugging Face models as they come: their inputs, outputs, caches and `generate`."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from programs import (
+    CALLS,
+    DEVICE,
+    ON_GPU,
+    SEGMENT_CALLS,
+    assert_same_bits,
+    compare,
+    tiny_bert,
+    tiny_llama,
+)
+
+import torch_cudagraph_ext as cg
+
+pytestmark = [
+    pytest.mark.usefixtures("no_grad"),
+    pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning"),
+]
+
+
+def tokens(rows=2, length=8):
+    return torch.randint(64, (rows, length), device=DEVICE)
+
+
+def opened(output):
+    """The output's type and fields, with a cache replaced by its tensors."""
+    fields = dict(output)
+    if cache := fields.get("past_key_values"):
+        fields["past_key_values"] = type(cache), [(c.keys, c.values) for c in cache.layers]
+    return type(output), fields
+
+
+def assert_one_of_the_models_paths(actual, run):
+    """These models build a mask while captured that they otherwise skip, which moves last bits."""
+    with contextlib.suppress(AssertionError):
+        return assert_same_bits(opened(actual), opened(run()))
+    with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
+        return assert_same_bits(opened(actual), opened(run()))
+
+
+def check(model, calls, *, whole=True, fast=None):
+    fast = cg.graphed(model) if fast is None else fast
+    replays = cg.explain(fast).replays
+    results = [fast(**keywords) for keywords in calls]
+    for keywords, result in zip(calls, results, strict=True):
+        assert_one_of_the_models_paths(result, lambda keywords=keywords: model(**keywords))
+    report = cg.explain(fast)
+    if ON_GPU:
+        assert report.replays > replays, str(report)
+        assert not (whole and report.reasons), str(report)
+    return fast
+
+
+def test_bert_is_captured_whole_and_the_report_notes_its_other_path():
+    fast = check(tiny_bert(), [{"input_ids": tokens()} for _ in range(CALLS)])
+    assert not ON_GPU or any("path" in note for note in cg.explain(fast).notes)
+
+
+def test_a_padding_mask_that_eager_reads_is_an_input_of_the_graph():
+    def padded(length):
+        return torch.arange(8, device=DEVICE).lt(length).long().repeat(2, 1)
+
+    calls = [{"input_ids": tokens(), "attention_mask": padded(n)} for n in (8, 5, 8, 3, 8, 6, 7)]
+    check(tiny_bert(), calls)
+
+
+def test_a_tokenizers_output_is_an_argument():
+    from transformers import BatchEncoding
+
+    def program(wrap):
+        embeddings = tiny_bert().embeddings
+        fast = wrap(lambda batch: embeddings(batch.input_ids, batch["token_type_ids"]))
+        fields = [{"input_ids": tokens(), "token_type_ids": tokens() % 2} for _ in range(CALLS)]
+        return [fast(BatchEncoding(data)) for data in fields]
+
+    compare(program)
+
+
+def test_a_models_output_is_an_argument():
+    def program(wrap):
+        bert = tiny_bert()
+        fast = wrap(lambda output: output.last_hidden_state.mean(1) + output[1])
+        return [fast(bert(tokens())) for _ in range(CALLS)]
+
+    compare(program)
+
+
+@pytest.mark.parametrize("asked_by", ["keyword", "config"])
+def test_hidden_states_are_collected_whenever_they_are_asked_for(asked_by):
+    model = tiny_bert()
+    fast = check(model, [{"input_ids": tokens()} for _ in range(CALLS)])
+    model.config.output_hidden_states = asked_by == "config"
+    keywords = {"output_hidden_states": True} if asked_by == "keyword" else {}
+    calls = [{"input_ids": tokens(), **keywords} for _ in range(SEGMENT_CALLS)]
+    check(model, calls, whole=False, fast=fast)
+    assert len(fast(**calls[0]).hidden_states) == 3
+    model.config.output_hidden_states = False
+    check(model, [{"input_ids": tokens()} for _ in range(SEGMENT_CALLS)], whole=False, fast=fast)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_llama_is_captured_whole_with_or_without_a_new_cache_in_its_output(use_cache):
+    check(tiny_llama(), [{"input_ids": tokens(), "use_cache": use_cache} for _ in range(CALLS)])
+
+
+def test_a_cache_that_a_replay_returned_can_be_continued():
+    model = tiny_llama()
+    fast, prompts = cg.graphed(model), [tokens() for _ in range(CALLS)]
+    caches = [fast(prompt).past_key_values for prompt in prompts]
+    for prompt, cache in zip(prompts, caches, strict=True):
+        assert cache.get_seq_length() == 8
+        following = tokens(length=1)
+        expected = model(following, past_key_values=model(prompt).past_key_values).logits
+        torch.testing.assert_close(model(following, past_key_values=cache).logits, expected)
+
+
+def test_a_loss_is_computed_from_this_calls_labels():
+    calls = [{"input_ids": tokens(), "labels": tokens(), "use_cache": False} for _ in range(CALLS)]
+    check(tiny_llama(), calls)
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_generate_replays_its_steps_with_a_static_cache_that_is_reused(do_sample):
+    from transformers import StaticCache
+
+    def program(wrap):
+        fast, results = wrap(tiny_llama()), []
+        cache = StaticCache(config=fast.config, max_cache_len=32)
+        options = {"max_new_tokens": 16, "do_sample": do_sample, "disable_compile": True}
+        for at_least in (8, 12):
+            with wrap.replaying(at_least):
+                results.append(fast.generate(tokens(rows=1), past_key_values=cache, **options))
+            cache.reset()
+        return results
+
+    wrap = compare(program, replayed="somehow")
+    if wrap.graphing:
+        whole = sum(segment.replays for segment in wrap.report.segments if segment.module == "")
+        assert whole >= 20, wrap.explanation()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}],
+    ids=["default cache", "beams", "a new static cache"],
+)
+def test_generate_gives_eagers_tokens_with_a_cache_of_its_own(options):
+    def program(wrap):
+        fast = wrap(tiny_llama())
+        return [fast.generate(tokens(), max_new_tokens=20, **options) for _ in range(2)]
+
+    compare(program, replayed="somehow")
