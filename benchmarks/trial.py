@@ -1,0 +1,105 @@
+"""One row of the sweep: wrap an architecture, compare it with eager, time it, count launches."""
+
+import copy
+import random
+from dataclasses import replace
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+import torch_cudagraph_ext as cg
+from benchmarks import equality
+from benchmarks.architectures import ARCHITECTURES
+from benchmarks.footprint import describe
+from benchmarks.peers import Peer
+from benchmarks.processes import Row
+from benchmarks.results import Record
+from benchmarks.timing import Arguments, Call, time_calls, time_in_turns
+from benchmarks.workloads import DEVICE, configure_torch
+
+# Segments are found one level of modules at a time, with a few calls for each.
+_WARM_UP_CALLS = 24
+_INPUTS = 4
+
+
+def _whole_call(model: nn.Module) -> Call:
+    parameters = list(model.parameters())
+
+    def infer(arguments: Arguments, keywords: dict[str, Any]) -> Any:
+        return model(*arguments, **keywords)
+
+    def train(arguments: Arguments, keywords: dict[str, Any]) -> Any:
+        for parameter in parameters:
+            parameter.grad = None
+        output = model(*arguments, **keywords)
+        first = next(t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad)
+        first.square().mean().backward()
+        return output
+
+    return train if model.training else infer
+
+
+def _seeded(peer: Peer) -> Peer:
+    """The peer with a seed as its first argument, so that both sides drop out alike."""
+
+    def call(seed: int, *arguments: Any) -> Any:
+        random.seed(seed)
+        numpy.random.seed(seed)
+        torch.manual_seed(seed)
+        return peer.call(*arguments)
+
+    return replace(peer, call=call)
+
+
+def _compare(wrapped: Peer, eager: Peer, inputs: list[Arguments]) -> Record:
+    seeded = [(seed, *arguments) for seed, arguments in enumerate(inputs)]
+    ours = {"wrapped": _seeded(wrapped)}
+    check = equality.compare(ours, _seeded(eager), seeded)["wrapped"]
+    if check["verdict"] == "different":
+        other = equality.compare(ours, equality.on_capture_path(_seeded(eager)), seeded)["wrapped"]
+        if other["verdict"] != "different":
+            return other | {"other_path": True}
+    return check
+
+
+def _launches(call: Call, arguments: Arguments) -> int:
+    """How many kernels a call launches one by one, which is outside any graph."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call(*arguments)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events()]
+    return sum(name.startswith(("cudaLaunch", "cuLaunch")) and "Kernel" in name for name in names)
+
+
+def run(name: str, trains: bool, row: Row) -> None:
+    """Measure one architecture, for inference or as a wrapped module in training."""
+    configure_torch(gradients=trains)
+    architecture = ARCHITECTURES[name]
+    model = architecture.build().train(trains)
+    twin = copy.deepcopy(model).to(DEVICE)
+    model.to(DEVICE)
+    wrapper = cg.graphed(twin)
+    eager, wrapped = Peer(_whole_call(model), model), Peer(_whole_call(wrapper), twin, wrapper)
+    inputs: list[Arguments] = [architecture.inputs() for _ in range(_INPUTS)]
+
+    row.record(step="warm up eager")
+    time_calls(eager.call, inputs, 2)
+    row.record(step="warm up wrapped")
+    time_calls(wrapped.call, inputs, _WARM_UP_CALLS)
+    with row.alone(), row.step("time"):
+        times = time_in_turns(
+            {"eager": eager.call, "wrapped": wrapped.call}, inputs, 0.12, rounds=3
+        )
+        row.record(times=times, speed_up=times["eager"]["us"] / times["wrapped"]["us"])
+    with row.step("describe"):
+        row.record(wrapper=describe(wrapper))
+    with row.step("compare"):
+        row.record(check=_compare(wrapped, eager, inputs))
+    # Last, as the profiler slows every launch for the rest of the process.
+    with row.step("count launches"):
+        total, outside = _launches(eager.call, inputs[0]), _launches(wrapped.call, inputs[0])
+        row.record(launches={"eager": total, "wrapped": outside})
+        row.record(in_graphs=max(1 - outside / total, 0))

@@ -1,0 +1,128 @@
+"""The benchmark's tables, chart and process runner, none of which needs a GPU."""
+
+import json
+import multiprocessing
+import os
+import time
+from functools import partial
+
+import pytest
+
+from benchmarks import command, report, results
+from benchmarks.chart import chart
+from benchmarks.processes import Limits, run_jobs
+
+
+def run_of(**workloads):
+    rows = {
+        name: {"peers": {peer: {"us": us} for peer, us in times.items()}}
+        for name, times in workloads.items()
+    }
+    return {"command": "python -m benchmarks", "machine": {"gpu": "a GPU"}, "rows": rows}
+
+
+def test_the_table_gives_ratios_and_their_geometric_mean():
+    run = run_of(a={"by_hand": 100, "wrapped": 25}, b={"by_hand": 2000, "wrapped": 2000})
+    lines = report.markdown([run]).splitlines()
+    assert "| workload | wrapped / by hand |" in lines
+    assert "| a | 0.250 |" in lines
+    assert "| geometric mean | 0.500 |" in lines
+    assert "| b | 2,000 | 2,000 |" in lines
+
+
+def test_no_ratio_spans_two_runs():
+    fast_machine = run_of(a={"by_hand": 100, "wrapped": 80})
+    slow_machine = run_of(a={"by_hand": 200, "reduce_overhead": 100})
+    runs = [fast_machine, slow_machine]
+    assert report.ratio(runs, "a", "by_hand", "reduce_overhead") == 2
+    assert report.ratio(runs, "a", "wrapped", "reduce_overhead") is None
+
+
+def test_the_chart_has_a_bar_for_each_peer_that_ran(tmp_path):
+    runs = [
+        run_of(a={"by_hand": 100, "wrapped": 80}),
+        run_of(a={"by_hand": 200, "reduce_overhead": 100}),
+    ]
+    figure = chart(runs)
+    bars = {bars.get_label(): list(bars.datavalues) for bars in figure.axes[0].containers}
+    assert bars == {"by hand": [1], "wrapped": [1.25], "reduce-overhead": [2]}
+    figure.savefig(tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("verdict", "replayed", "is_fault"),
+    [
+        ("equal", 50, False),
+        ("within spread", 50, False),
+        ("different", 50, True),
+        ("equal", 49, True),
+    ],
+)
+def test_a_wrong_result_or_an_eager_call_is_a_fault(verdict, replayed, is_fault):
+    run = run_of(a={"wrapped": 1})
+    check = {"verdict": verdict, "calls": 50, "replayed": replayed, "difference": 1, "spread": 1}
+    run["rows"]["a"]["peers"]["wrapped"]["checks"] = {"fresh inputs": check}
+    assert ("FAILED a, wrapped" in report.markdown([run])) == is_fault
+
+
+def test_text_cannot_break_out_of_its_cell():
+    assert results.cell("a | b\nc") == "a \\| b c"
+
+
+def test_names_are_chosen_in_any_case_and_a_wrong_one_lists_the_choices():
+    assert command.choose(["By-Hand,EAGER"], report.PEERS, "peer") == ["eager", "by_hand"]
+    with pytest.raises(SystemExit, match=r"no peer matches 'by_foot'.*by_hand"):
+        command.choose(["by_foot"], report.PEERS, "peer")
+
+
+def test_a_file_that_holds_no_run_is_refused(tmp_path):
+    (tmp_path / "other.json").write_text("[]")
+    with pytest.raises(SystemExit, match="not the JSON file of a benchmark run"):
+        results.load(tmp_path / "other.json")
+
+
+def take_a_turn(row, *, then=None):
+    row.record(prepared=time.monotonic())
+    with row.alone():
+        began = time.monotonic()
+        time.sleep(0.02)
+        row.record(turn=[began, time.monotonic()])
+        if then:
+            then()
+    row.record(resumed=time.monotonic())
+
+
+def run_in_processes(tmp_path, jobs):
+    limits = Limits(working=2, alive=8, timeout=60, turn_timeout=3)
+    path = tmp_path / "run.json"
+    run_jobs(jobs, multiprocessing.get_context("fork"), limits, {"rows": {}}, path)
+    return json.loads(path.read_text())["rows"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_job_has_its_turn_while_the_others_are_idle(tmp_path):
+    rows = run_in_processes(tmp_path, dict.fromkeys("abc", take_a_turn)).values()
+    moments = [moment for turn in sorted(row["turn"] for row in rows) for moment in turn]
+    assert moments == sorted(moments)
+    assert max(row["prepared"] for row in rows) <= moments[0]
+    assert min(row["resumed"] for row in rows) >= moments[-1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_job_that_raises_dies_or_hangs_costs_only_its_own_row(tmp_path):
+    rows = run_in_processes(
+        tmp_path,
+        {
+            "raises": partial(take_a_turn, then=lambda: 1 / 0),
+            "dies": partial(take_a_turn, then=lambda: os._exit(3)),
+            "hangs": partial(take_a_turn, then=lambda: time.sleep(60)),
+            "works": take_a_turn,
+        },
+    )
+    assert all("turn" in row for row in rows.values())
+    assert "errors" not in rows["works"]
+    assert "ZeroDivisionError" in rows["raises"]["errors"]["job"]["message"]
+    assert "exit code 3" in rows["dies"]["errors"]["job"]["message"]
+    assert rows["hangs"]["errors"]["job"]["message"] == "timed out"
+    assert "take_a_turn" in rows["hangs"]["errors"]["job"]["traceback"]
