@@ -1,0 +1,18 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "../plan/device_ranking.h"
+
+namespace cudagraph_ext::detail {
+
+/// The first `count` devices. No context is made on any of them.
+std::vector<DeviceFacts> describe_devices(int count);
+
+/// The current device's (lowest, highest) priority.
+std::pair<int, int> current_priority_range();
+
+bool has_clusters(int device);
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,253 @@
+#include "graph_state.h"
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include "options.h"
+#include "pool.h"
+#include "spelling.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+double milliseconds(uint64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e6; }
+
+}  // namespace
+
+GraphOptions resolve(const GraphOptions& options) {
+  GraphOptions resolved = options;
+  if (options.device) {
+    check_device("a graph's device", *options.device);
+  } else {
+    // Without a GPU, it is the capture that fails.
+    resolved.device = c10::cuda::device_count() == 0 ? 0 : c10::cuda::current_device();
+  }
+  if (options.pool && (options.pool->first == 0) == (options.pool->second == 0)) {
+    throw std::invalid_argument("a graph's pool must come from graph_pool_handle() or pool()");
+  }
+  return resolved;
+}
+
+void GraphState::rethrow(Errors errors) {
+  if (errors == Errors::Counted) ++error_count_;
+  const std::string prefix = "graph " + in_quotes(name_) + ": ";
+  try {
+    throw;
+  } catch (const CaptureError& error) {
+    throw CaptureError(prefix + error.what());
+  } catch (const GraphError& error) {
+    throw GraphError(prefix + error.what());
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(prefix + error.what());
+  }
+}
+
+template <class Work>
+auto GraphState::locked(Errors errors, Work work) {
+  try {
+    Retired retired;
+    const std::lock_guard lock(mutex_);
+    require_captured();
+    const c10::cuda::CUDAGuard guard(device_);
+    return work(retired);
+  } catch (...) {
+    rethrow(errors);
+  }
+}
+
+void GraphState::require_captured() const {
+  if (!current_) throw GraphError("it holds no capture. Capture it first, or again after a reset.");
+}
+
+void GraphState::require_node(uint32_t node) const {
+  if (node >= catalog_->size()) {
+    throw GraphError("node " + std::to_string(node) + " is gone: the latest capture has " +
+                     std::to_string(catalog_->size()) + " nodes");
+  }
+}
+
+std::shared_ptr<const Clock> GraphState::new_clock() {
+  return clocks_.emplace_back(std::make_shared<const Clock>(device_));
+}
+
+Executable::Pointer GraphState::instantiate(std::shared_ptr<Wiring> wiring) {
+  auto executable = Executable::make(std::move(wiring), catalog_->pool(), toggles_.enabled());
+  ++statistics_.instantiation_count;
+  return executable;
+}
+
+void GraphState::replace(std::shared_ptr<Wiring> wiring, Recipe recipe, Retired& retired) {
+  retired.push_back(std::exchange(current_, instantiate(std::move(wiring))));
+  recipe_ = std::move(recipe);
+}
+
+void GraphState::set_enabled(const std::shared_ptr<const Selector>& selector, bool enabled,
+                             bool force) {
+  locked(Errors::Counted, [&](Retired& retired) {
+    const Indices nodes = select_some(*catalog_, *selector);
+    if (!enabled) require_switchable(*catalog_, *nodes);
+    const std::optional<StarvedReader> starved = toggles_.starved_by(*nodes, enabled);
+    if (starved && !force) refuse_toggle(*catalog_, *starved);
+    settle(retired);
+    current_->set_enabled(*nodes, enabled, toggles_.enabled());
+    toggles_.set(selector, *nodes, enabled, starved.has_value());
+    toggled_.store(!toggles_.all_enabled(), std::memory_order_relaxed);
+  });
+}
+
+size_t GraphState::set_attribute(const AttributeRule& rule) {
+  return locked(Errors::Counted, [&](Retired& retired) {
+    const AttributeKind kind = rule.value.attribute();
+    if (kind == AttributeKind::PRIORITY) {
+      check_priority("a priority", rule.value.int_value(), device_);
+    }
+    const Indices nodes = select_some(*catalog_, *rule.selector);
+    settle(retired);
+
+    // Built from scratch and instantiated now, so that a refusal at any step changes nothing.
+    Recipe recipe = recipe_;
+    recipe.attributes.push_back(rule);
+    auto wiring = std::make_shared<Wiring>(*catalog_, recipe, current_->wiring().clock());
+    const size_t count = wiring->last_rule_count();
+    if (count == 0) return count;
+
+    const bool covers_all = std::cmp_equal(
+        count, std::ranges::count_if(*nodes, [&](auto node) { return catalog_->is_kernel(node); }));
+    std::erase_if(recipe.attributes, [&](const AttributeRule& earlier) {
+      return earlier.selector->key == rule.selector->key && earlier.value.attribute() == kind &&
+             (covers_all || earlier.value == rule.value);
+    });
+    recipe.attributes.push_back(rule);
+    replace(std::move(wiring), std::move(recipe), retired);
+    return count;
+  });
+}
+
+bool GraphState::optimize() {
+  return locked(Errors::Counted, [&](Retired& retired) {
+    settle(retired);
+    const bool changes = !recipe_.overlapped && catalog_->overlap() != nullptr;
+    if (changes) {
+      Recipe recipe = recipe_;
+      recipe.overlapped = true;
+      auto wiring = std::make_shared<Wiring>(*catalog_, recipe, current_->wiring().clock());
+      replace(std::move(wiring), std::move(recipe), retired);
+      ++statistics_.optimization_count;
+    }
+    overlap_wanted_ = true;
+    return changes;
+  });
+}
+
+void GraphState::reset() {
+  abandon_capture();
+  std::shared_ptr<const Catalog> catalog;
+  std::shared_ptr<Ports> ports;
+  std::vector<std::shared_ptr<const Clock>> clocks;
+  const Clock* last_clock = nullptr;
+  {
+    Retired retired;
+    const std::lock_guard lock(mutex_);
+    captured_ = false;
+    toggled_ = false;
+    retired.push_back(std::move(current_));
+    retired.push_back(std::move(rival_));
+    catalog = std::move(catalog_);
+    ports = std::move(ports_);
+    clocks = std::exchange(clocks_, {});
+    last_clock = std::exchange(last_clock_, nullptr);
+    recipe_ = {};
+    overlap_wanted_ = false;
+    toggles_ = {};
+  }
+  // Read only now, when disposal has waited for the launches in flight.
+  const std::lock_guard lock(mutex_);
+  for (const auto& clock : clocks) {
+    statistics_.total_execution_time_ms += milliseconds(clock->read().total);
+  }
+  if (last_clock != nullptr) {
+    statistics_.last_execution_time_ms = milliseconds(last_clock->read().last);
+  }
+}
+
+std::shared_ptr<const Catalog> GraphState::catalog() {
+  return locked(Errors::Uncounted, [&](Retired&) { return catalog_; });
+}
+
+std::shared_ptr<const Catalog> GraphState::catalog_with(uint32_t node) {
+  return locked(Errors::Uncounted, [&](Retired&) {
+    require_node(node);
+    return catalog_;
+  });
+}
+
+std::shared_ptr<Ports> GraphState::ports() {
+  return locked(Errors::Uncounted, [&](Retired&) { return ports_; });
+}
+
+std::vector<uint32_t> GraphState::dependencies(uint32_t node) {
+  return locked(Errors::Uncounted, [&](Retired&) {
+    require_node(node);
+    return current_->wiring().dependencies(node);
+  });
+}
+
+bool GraphState::enabled(uint32_t node) {
+  return locked(Errors::Uncounted, [&](Retired&) {
+    require_node(node);
+    return current_->enabled(node);
+  });
+}
+
+uint64_t GraphState::flags() {
+  return locked(Errors::Uncounted, [&](Retired&) { return current_->flags(); });
+}
+
+KernelNodeAttribute GraphState::attribute(uint32_t node, AttributeKind kind) {
+  return locked(Errors::Uncounted, [&](Retired&) {
+    require_node(node);
+    if (!catalog_->is_kernel(node)) {
+      throw GraphError(catalog_->describe(node) + " is a " + kind_name(catalog_->type(node)) +
+                       " node, and only kernel nodes have attributes");
+    }
+    return AttributeCodec::decode(
+        static_cast<int64_t>(kind),
+        get_attribute(current_->wiring().node(node), launch_attribute(kind)));
+  });
+}
+
+std::pair<cudaGraph_t, cudaGraphExec_t> GraphState::raw() {
+  return locked(Errors::Uncounted, [&](Retired& retired) {
+    settle(retired);
+    return std::pair(current_->wiring().graph(), current_->raw());
+  });
+}
+
+c10::MempoolId_t GraphState::pool_id() {
+  return given_pool_ && !captured() ? *given_pool_ : catalog()->pool()->id();
+}
+
+void GraphState::print_dot(const std::string& path, unsigned flags) {
+  locked(Errors::Uncounted,
+         [&](Retired&) { detail::print_dot(current_->wiring().graph(), path, flags); });
+}
+
+GraphStatistics GraphState::statistics() {
+  const std::lock_guard lock(mutex_);
+  GraphStatistics statistics = statistics_;
+  statistics.error_count = error_count_;
+  if (current_) {
+    statistics.node_count = catalog_->size();
+    statistics.edge_count = static_cast<int64_t>(current_->wiring().edge_count());
+    statistics.memory_bytes = static_cast<int64_t>(catalog_->pool()->bytes());
+  }
+  uint64_t last = 0;
+  for (const auto& clock : clocks_) {
+    const ClockReading reading = clock->read();
+    statistics.total_execution_time_ms += milliseconds(reading.total);
+    if (reading.count > 0 && (last == 0 || clock.get() == last_clock_)) last = reading.last;
+  }
+  if (last != 0) statistics.last_execution_time_ms = milliseconds(last);
+  return statistics;
+}
+
+}  // namespace cudagraph_ext::detail

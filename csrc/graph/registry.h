@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph.h"
+
+namespace cudagraph_ext::detail {
+
+/// Every live graph, by name. It holds them weakly, except those that torch.ops made, which have no
+/// other owner.
+class Registry {
+ public:
+  enum class Naming : uint8_t {
+    Exact,   ///< It hides older graphs of that name. Throws if torch.ops owns one.
+    Unique,  ///< A number is added if the name is taken.
+    Owned,   ///< Kept alive until `disown`. Throws if the name is taken.
+  };
+
+  /// An empty graph.
+  static std::shared_ptr<Graph> add(std::string name, Naming naming, const GraphOptions& options);
+  /// The newest live graph of that name, or null.
+  static std::shared_ptr<Graph> find(const std::string& name);
+  /// The graph of that name that torch.ops made, or null.
+  static std::shared_ptr<Graph> find_owned(const std::string& name);
+  /// As `find`, but throws GraphError, listing the names that there are.
+  static std::shared_ptr<Graph> get(const std::string& name);
+  static void disown(const std::string& name);
+  /// Forgets the dead graphs of that name.
+  static void prune(const std::string& name) noexcept;
+};
+
+}  // namespace cudagraph_ext::detail
