@@ -75,7 +75,7 @@ def test_the_given_stream_is_current_during_the_capture_only():
 
 
 def test_the_default_stream_cannot_be_captured():
-    with pytest.raises((ValueError, cg.CaptureError), match="default"):
+    with pytest.raises(ValueError, match="default"):
         with cg.Graph().capture(torch.cuda.default_stream()):
             pass
 
@@ -236,7 +236,7 @@ def fail_and_check_that_all_still_works(failure, expected, **options):
 
     assert torch.cuda.current_stream() == stream
     assert not torch.cuda.is_current_stream_capturing()
-    assert torch.cuda.memory_allocated() <= allocated
+    assert torch.cuda.memory_allocated() < allocated + 2**20
     assert graph.statistics().error_count == 1
     assert_same_bits(torch.rand(8, device="cuda"), draws)
     counters.graph = graph

@@ -98,5 +98,5 @@ def test_the_dump_shows_an_attribute_as_soon_as_it_is_set(tmp_path):
 
 @pytest.mark.gpu
 def test_a_dump_into_a_missing_folder_names_the_path(tmp_path):
-    with pytest.raises((cg.GraphError, OSError), match="absent"):
+    with pytest.raises(cg.GraphError, match="absent"):
         Counters().graph.debug_dot_print(tmp_path / "absent" / "step.dot")

@@ -104,6 +104,16 @@ def test_a_toggle_that_starves_a_reader_names_it_and_changes_nothing(no_grad):
 
 
 @gpu
+def test_an_update_in_place_does_not_hide_a_missing_writer():
+    x, out = zeros(8), zeros(8)
+    graph = capture(lambda: out.copy_(x.cos().relu_()))
+    with pytest.raises(cg.GraphError, match="aten::relu_"):
+        graph.nodes(op="aten::cos").set_enabled(False)
+    assert len(graph.nodes(op="aten::cos").with_dependents()) == 3
+    graph.nodes(op="aten::relu_").set_enabled(False)
+
+
+@gpu
 def test_force_overrides_the_refusal():
     nodes = captured_net().graph.nodes(module="encoder.1")
     nodes.set_enabled(False, force=True)
@@ -216,7 +226,7 @@ def test_a_toggle_acts_on_a_wrappers_replays(no_grad):
     for x in batches(40):
         assert_same_bits(fast(x), model(x))
     assert seen.item() == 0
-    with pytest.raises(cg.GraphError, match="result"):
+    with pytest.raises(cg.GraphError, match="would return"):
         graph.nodes(module="2").set_enabled(False)
 
 

@@ -11,6 +11,8 @@ import torch_cudagraph_ext as cg
 
 gpu = pytest.mark.gpu
 ops = torch.ops.cudagraph_ext
+# Which of the two a C++ operator's error becomes is up to torch.
+BAD_ARGUMENT = (ValueError, RuntimeError)
 FILTERS = "*, str? op=None, str? module=None, str? region=None, str? kernel=None"
 SCHEMAS = [
     'capture_begin(str name, str mode="thread_local") -> ()',
@@ -70,7 +72,7 @@ def test_the_schema_is_the_published_one(schema):
 
 @pytest.mark.parametrize("op", ["replay", "enabled", "optimize", "statistics", "capture_end"])
 def test_an_unknown_name_is_an_error_that_gives_it(op):
-    with pytest.raises((RuntimeError, ValueError), match="no such step"):
+    with pytest.raises(RuntimeError, match="no such step"):
         getattr(ops, op)("no such step")
 
 
@@ -80,7 +82,7 @@ def test_ending_a_region_that_was_not_begun_is_an_error():
 
 
 def test_an_unknown_mode_is_an_error_that_lists_the_modes():
-    with pytest.raises(ValueError, match="relaxed"):
+    with pytest.raises(BAD_ARGUMENT, match="relaxed"):
         ops.capture_begin("unmade", "loose")
 
 
@@ -173,7 +175,7 @@ def test_run_copies_in_and_returns_fresh_outputs(name):
 )
 def test_run_refuses_inputs_unlike_the_captured_ones(spoil, told, name):
     model, x = capture_mlp(name), batches(1)[0]
-    with pytest.raises((RuntimeError, ValueError), match=told):
+    with pytest.raises(BAD_ARGUMENT, match=told):
         ops.run(name, spoil(x))
     assert ops.statistics(name)["execution_count"] == 0
     assert_same_bits(ops.run(name, [x]), [model(x)])
@@ -182,7 +184,7 @@ def test_run_refuses_inputs_unlike_the_captured_ones(spoil, told, name):
 @gpu
 def test_run_needs_the_tensors_from_capture_end():
     counters = Counters("bare")
-    with pytest.raises((RuntimeError, ValueError), match="input"):
+    with pytest.raises(RuntimeError, match="input"):
         ops.run("bare", [counters.a])
 
 
@@ -210,7 +212,7 @@ def test_the_operators_reach_a_graph_made_in_python(tmp_path):
     ops.debug_dot_print("shared", str(tmp_path / "ops.dot"), 1)
     counters.graph.debug_dot_print(tmp_path / "python.dot", cg.DebugPrintOptions(verbose=True))
     assert (tmp_path / "ops.dot").read_text() == (tmp_path / "python.dot").read_text()
-    with pytest.raises(ValueError, match="flags"):
+    with pytest.raises(BAD_ARGUMENT, match="flags"):
         ops.debug_dot_print("shared", str(tmp_path / "ops.dot"), 1 << 16)
 
 
@@ -226,7 +228,7 @@ def test_cluster_and_cooperative_attributes_are_set():
     policy = clustered.graph.nodes()[0].attribute(cg.AttributeKind.CLUSTER_SCHEDULING_POLICY)
     assert policy.cluster_scheduling_policy_preference == cg.ClusterSchedulingPolicy.SPREAD
     assert cooperative.graph.nodes()[0].attribute(cg.AttributeKind.COOPERATIVE).cooperative_enabled
-    with pytest.raises(ValueError, match="load_balancing"):
+    with pytest.raises(BAD_ARGUMENT, match="load_balancing"):
         ops.set_cluster_scheduling_policy("clustered", "tight")
 
 
@@ -248,7 +250,7 @@ def test_a_clone_runs_after_the_original_is_released(name):
     ops.clone("released", name)
     ops.release("released")
     assert "released" not in [graph.name for graph in cg.graphs()]
-    with pytest.raises((RuntimeError, ValueError), match="released"):
+    with pytest.raises(RuntimeError, match="released"):
         ops.replay("released")
     assert_same_bits(ops.run(name, [x]), [model(x)])
 

@@ -1,7 +1,7 @@
 """Decides what a picture of a graph shows, on plain data: boxes, frames, arrows and columns.
 
-Only nodes that were captured one after another share a box or a frame. So merging never makes a
-cycle, and a module's forward and backward passes are framed apart.
+Only nodes that were captured one after another share a box or a frame, so a picture reads in the
+order of the program, and a module's forward and backward passes are framed apart.
 """
 
 from __future__ import annotations

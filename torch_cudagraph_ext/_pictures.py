@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ._C import AttributeKind, GraphError
+from ._C import GraphError
 from ._picture_layout import Layout, NodeFacts, Span, lay_out
+from ._values import AttributeKind
 
 if TYPE_CHECKING:
     from ._C import Graph, Node
@@ -109,8 +110,9 @@ def _framed(layout: Layout, members: list[int], depth: int) -> list[str]:
             continue
         # Nested modules that hold the same boxes of this column share one frame.
         titles = [_title(frame)]
-        while not frame.is_region and (inner := frame_of(run[0], depth + len(titles))):
-            if frame_of(run[-1], depth + len(titles)) is not inner:
+        while not frame.is_region:
+            inner = frame_of(run[0], depth + len(titles))
+            if inner is None or inner is not frame_of(run[-1], depth + len(titles)):
                 break
             titles.append(inner.name)
         style = "rounded,dashed" if frame.is_region else "rounded"
