@@ -1,0 +1,11 @@
+#pragma once
+
+// The whole C++ interface, and torch::jit::load to go with it. What lies in the namespace
+// cudagraph_ext::detail may change in any release.
+
+#include <torch/csrc/jit/serialization/import.h>
+
+#include "driver/error.h"
+#include "graph/graph.h"
+#include "graph/options.h"
+#include "ops/wrappers.h"

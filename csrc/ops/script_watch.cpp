@@ -1,0 +1,220 @@
+#include "script_watch.h"
+
+#include <ATen/core/class_type.h>
+#include <torch/csrc/jit/api/module.h>
+
+#include <atomic>
+#include <bit>
+#include <vector>
+
+#include "script_code.h"
+#include "script_value.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// A value as it was. Containers and objects count by their contents, so that replacing one by an
+/// equal one is no change.
+struct Snapshot {
+  enum class Kind : uint8_t { Plain, Identity, Ignored, Object, Tuple, List, Dict };
+
+  Kind kind = Kind::Plain;
+  c10::IValue plain;
+  const void* address = nullptr;  ///< An Identity's; `weak` keeps it from being used again.
+  c10::ClassTypePtr type;         ///< An Object's, unless its owner's class settles that.
+  std::vector<Snapshot> items;    ///< A dict's are its keys and values in turn.
+  c10::WeakIValue weak;
+  std::string path;
+};
+
+bool is_plain(const c10::IValue& value) {
+  return !value.isPtrType() || value.isString() || value.isComplexDouble() || value.isEnum();
+}
+
+const void* address_of(const c10::IValue& value) {
+  return value.isTensor() ? value.unsafeToTensorImpl() : value.internalToPointer();
+}
+
+bool same_plain(const c10::IValue& before, const c10::IValue& now) {
+  if (before.isBool()) return now.isBool() && before.toBool() == now.toBool();
+  if (before.isNone()) return now.isNone();
+  if (before.isTensor()) return now.isTensor() && !now.toTensor().defined();
+  if (before.isDouble()) {
+    return now.isDouble() &&
+           std::bit_cast<int64_t>(before.toDouble()) == std::bit_cast<int64_t>(now.toDouble());
+  }
+  return !now.isTensor() && before == now;
+}
+
+const Snapshot* first_change(const Snapshot& before, const c10::IValue& now);
+
+const Snapshot* first_change_among(const Snapshot& before, c10::ArrayRef<c10::IValue> now) {
+  if (before.items.size() != now.size()) return &before;
+  for (size_t i = 0; i < now.size(); ++i) {
+    if (const auto* change = first_change(before.items[i], now[i])) return change;
+  }
+  return nullptr;
+}
+
+const Snapshot* first_change_in(const Snapshot& before, const c10::ivalue::Object& now) {
+  if (before.type && now.type() != before.type) return &before;
+  return first_change_among(before, now.slots());
+}
+
+/// Runs before every replay, over every attribute of every module.
+const Snapshot* first_change(const Snapshot& before, const c10::IValue& now) {
+  switch (before.kind) {
+    case Snapshot::Kind::Plain:
+      return same_plain(before.plain, now) ? nullptr : &before;
+    case Snapshot::Kind::Identity:
+      return now.isPtrType() && address_of(now) == before.address ? nullptr : &before;
+    case Snapshot::Kind::Ignored:
+      return nullptr;
+    case Snapshot::Kind::Object:
+      return now.isObject() ? first_change_in(before, now.toObjectRef()) : &before;
+    case Snapshot::Kind::Tuple:
+      if (!now.isTuple()) return &before;
+      return first_change_among(before, now.toTupleRef().elements().asArrayRef());
+    case Snapshot::Kind::List:
+      return now.isList() ? first_change_among(before, now.toListRef()) : &before;
+    case Snapshot::Kind::Dict:
+      break;
+  }
+  if (!now.isGenericDict()) return &before;
+  const auto dict = now.toGenericDict();
+  if (2 * dict.size() != before.items.size()) return &before;
+  const Snapshot* item = before.items.data();
+  for (const auto& entry : dict) {
+    if (first_change(*item++, entry.key()) != nullptr) return &before;
+    if (const auto* change = first_change(*item++, entry.value())) return change;
+  }
+  return nullptr;
+}
+
+class ScriptWatch final : public Watch {
+ public:
+  ScriptWatch(c10::ArrayRef<c10::ivalue::Object*> objects, ObjectsOf objects_of,
+              const torch::jit::Function* method, std::optional<Reason> objection)
+      : objects_of_(std::move(objects_of)), objection_(std::move(objection)) {
+    for (auto* object : objects) {
+      const c10::IValue root(c10::intrusive_ptr<c10::ivalue::Object>::reclaim_copy(object));
+      const bool is_self = roots_.empty() && method != nullptr && method->isGraphFunction();
+      roots_.push_back(take(root, is_self ? "self" : "an argument", 0));
+      if (is_self && !objection_) objection_ = first_side_effect(*method, root);
+    }
+  }
+
+  Match check(Call& call) override {
+    const auto objects = objects_of_(call);
+    if (objects.size() != roots_.size()) return Match::Differs;
+    for (size_t i = 0; i < roots_.size(); ++i) {
+      if (const auto* change = first_change_in(roots_[i], *objects[i])) {
+        change_.store(change, std::memory_order_relaxed);
+        return change->kind == Snapshot::Kind::Identity ? Match::Gone : Match::Differs;
+      }
+    }
+    return Match::Holds;
+  }
+
+  Reason difference() override {
+    const Snapshot* change = change_.load(std::memory_order_relaxed);
+    return {"", change != nullptr ? change->path : "self", "", ""};
+  }
+
+  std::vector<at::Tensor> tensors() override {
+    std::vector<at::Tensor> alive;
+    for (const auto& weak : tensors_) {
+      if (auto value = weak.lock(); value.isTensor()) alive.push_back(std::move(value).toTensor());
+    }
+    return alive;
+  }
+
+  std::optional<Reason> objection() override { return objection_; }
+
+ private:
+  Snapshot take(const c10::IValue& value, const std::string& path, int depth) {
+    Snapshot snapshot;
+    snapshot.path = path;
+    auto take_all = [&](Snapshot::Kind kind, c10::ArrayRef<c10::IValue> items) {
+      snapshot.kind = kind;
+      for (size_t i = 0; i < items.size(); ++i) {
+        snapshot.items.push_back(take(items[i], c10::str(path, "[", i, "]"), depth + 1));
+      }
+    };
+
+    if (depth > kScriptDepthLimit) {
+      too_deep_ = true;
+      objection_ = {
+          "", c10::str("uses state that contains itself or nests deeper than ", kScriptDepthLimit),
+          "", "Hold that state in a flat list or dict."};
+    }
+    if (too_deep_) {
+      snapshot.kind = Snapshot::Kind::Ignored;
+    } else if (is_plain(value)) {
+      snapshot.plain = value;
+    } else if (value.isObject()) {
+      take_object(snapshot, value.toObjectRef(), depth);
+    } else if (value.isTuple()) {
+      take_all(Snapshot::Kind::Tuple, value.toTupleRef().elements().asArrayRef());
+    } else if (value.isList()) {
+      take_all(Snapshot::Kind::List, value.toListRef());
+    } else if (value.isGenericDict()) {
+      snapshot.kind = Snapshot::Kind::Dict;
+      for (const auto& entry : value.toGenericDict()) {
+        const auto step = entry.key().isTensor() ? "[...]" : c10::str("[", entry.key(), "]");
+        snapshot.items.push_back(take(entry.key(), path, depth + 1));
+        snapshot.items.push_back(take(entry.value(), path + step, depth + 1));
+      }
+    } else {
+      snapshot.kind = Snapshot::Kind::Identity;
+      snapshot.address = address_of(value);
+      snapshot.weak = value;
+      if (value.isTensor()) tensors_.push_back(snapshot.weak);
+    }
+    return snapshot;
+  }
+
+  void take_object(Snapshot& snapshot, const c10::ivalue::Object& object, int depth) {
+    snapshot.kind = Snapshot::Kind::Object;
+    snapshot.type = object.type();
+    const bool is_wrapper = snapshot.type->name()->qualifiedName() == kSavedWrapperClass;
+    for (size_t i = 0; i < object.slots().size(); ++i) {
+      Snapshot& item = snapshot.items.emplace_back();
+      if (is_wrapper) {
+        item.kind = Snapshot::Kind::Ignored;
+        continue;
+      }
+      item = take(object.getSlot(i), snapshot.path + "." + snapshot.type->getAttributeName(i),
+                  depth + 1);
+      // Fetching a type takes longer than all the rest of an object's check.
+      if (item.type.get() == snapshot.type->getAttribute(i).get()) item.type = nullptr;
+    }
+  }
+
+  ObjectsOf objects_of_;
+  std::vector<Snapshot> roots_;
+  std::vector<c10::WeakIValue> tensors_;
+  std::optional<Reason> objection_;
+  bool too_deep_ = false;
+  std::atomic<const Snapshot*> change_ = nullptr;
+};
+
+}  // namespace
+
+std::shared_ptr<Watch> watch_script_objects(Call& call, ObjectsOf objects_of,
+                                            const torch::jit::Function* method,
+                                            std::optional<Reason> objection) {
+  const auto objects = objects_of(call);
+  return std::make_shared<ScriptWatch>(objects, std::move(objects_of), method,
+                                       std::move(objection));
+}
+
+std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module,
+                                           const std::string& method) {
+  c10::ivalue::Object* self = module._ivalue().get();
+  return std::make_shared<ScriptWatch>(
+      self, [module, self](Call&) { return c10::ArrayRef(self); },
+      module.type()->findMethod(method), std::nullopt);
+}
+
+}  // namespace cudagraph_ext::detail

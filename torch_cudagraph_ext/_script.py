@@ -1,0 +1,49 @@
+"""TorchScript modules that capture themselves wherever they are loaded."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+from torch.jit._recursive import wrap_cpp_module
+
+from . import _C
+
+
+def script(
+    model: torch.nn.Module,
+    *,
+    name: str | None = None,
+    warmup: int = 2,
+    strict: bool = False,
+    max_graphs: int = 32,
+    max_memory: int | None = None,
+    optimize: bool = True,
+    attributes: Iterable[tuple[Mapping[str, str | int | None], _C.KernelNodeAttribute]] = (),
+) -> torch.jit.ScriptModule:
+    """Return a ``ScriptModule`` whose ``forward`` runs as CUDA graphs, in Python or in C++.
+
+    ``model`` is a scriptable module, or a scripted, traced or frozen one. The result shares its
+    weights and has the same ``state_dict()`` keys, attributes, methods and ``forward`` signature.
+    ``torch.jit.save`` stores the options, which are those of ``graphed``, and no graph: the model
+    captures again where it is loaded, which needs this package or its C++ library.
+
+    Warm-up lasts until TorchScript's executor has settled, four calls by default, even if
+    ``warmup`` is less. A call is captured whole or runs eagerly.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"cg.script takes an nn.Module, but got {type(model).__name__}. "
+            "Call a function from a module's forward, and script that module."
+        )
+    scripted: Any = torch.jit.script(model)
+    result = _C._with_saved_wrapper(
+        scripted._c, name, warmup, strict, max_graphs, max_memory, optimize, list(attributes)
+    )
+    return cast(torch.jit.ScriptModule, wrap_cpp_module(result))
+
+
+def engine_of(module: object) -> _C.Wrapper | None:
+    """The wrapper inside a module from ``script``, or ``None`` for anything else."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return None
+    return _C._saved_wrapper_of(module._c)
