@@ -10,6 +10,15 @@ macro(cudagraph_ext_find_torch)
             DOC "The folder of LibTorch, or of Python's torch package")
 endmacro()
 
+# Makes the users of `target` load these libraries even if they name nothing in them. As separate
+# link items the flags would be merged and moved.
+function(cudagraph_ext_link_always target)
+  list(JOIN ARGN "\" \"" libraries)
+  target_link_options(${target} INTERFACE
+    "SHELL:-Wl,--push-state,--no-as-needed \"${libraries}\" -Wl,--pop-state")
+  target_link_libraries(${target} INTERFACE ${ARGN})
+endfunction()
+
 # Imports the torch in `root` and sets CUDAGRAPH_EXT_TORCH_VERSION. CUDAToolkit must be found.
 function(cudagraph_ext_import_torch root)
   if(NOT EXISTS "${root}/lib/libtorch_cpu.so")
@@ -53,10 +62,8 @@ function(cudagraph_ext_import_torch root)
   target_include_directories(cudagraph_ext::torch INTERFACE
     "${root}/include" "${root}/include/torch/csrc/api/include" ${CUDAToolkit_INCLUDE_DIRS})
   # libtorch_cuda registers its kernels when it is loaded, and a program may name none of them.
-  target_link_libraries(cudagraph_ext::torch INTERFACE
-    -Wl,--push-state,--no-as-needed
+  cudagraph_ext_link_always(cudagraph_ext::torch
     "${root}/lib/libtorch_cuda.so" "${root}/lib/libtorch_cpu.so"
-    "${root}/lib/libc10_cuda.so" "${root}/lib/libc10.so" "${runtime}"
-    -Wl,--pop-state
-    Threads::Threads)
+    "${root}/lib/libc10_cuda.so" "${root}/lib/libc10.so" "${runtime}")
+  target_link_libraries(cudagraph_ext::torch INTERFACE Threads::Threads)
 endfunction()

@@ -41,6 +41,10 @@ class ScriptCall final : public Call {
       : function_(std::move(function)), arguments_(std::move(arguments)) {
     signature.add(reinterpret_cast<intptr_t>(function_.get()));
     for (const auto& argument : arguments_) flatten(argument, signature, inputs, remainder_);
+    if (!remainder_.unsupported.empty()) {
+      refusal = {"", "takes " + remainder_.unsupported, "",
+                 "Pass tensors and plain values, in tuples, lists and dicts."};
+    }
   }
 
   void run() override { run_on(arguments_); }
@@ -77,21 +81,15 @@ class ScriptCall final : public Call {
   }
 
   std::shared_ptr<Watch> watch() override {
-    std::optional<Reason> objection;
-    if (!remainder_.unsupported.empty()) {
-      objection = {"", "takes " + remainder_.unsupported, "",
-                   "Pass tensors and plain values, in tuples, lists and dicts."};
-    }
     const auto objects_of = [](Call& call) -> c10::ArrayRef<c10::ivalue::Object*> {
-      return static_cast<ScriptCall&>(call).remainder_.objects;
+      return static_cast<ScriptCall&>(call.door()).remainder_.objects;
     };
-    return watch_script_objects(*this, objects_of, function_.get(), std::move(objection));
+    return watch_script_objects(*this, objects_of, function_.get());
   }
 
   std::unique_ptr<Follower> follow() override { return follow_script(*function_); }
 
   std::shared_ptr<Call> keep() override {
-    if (!remainder_.unsupported.empty()) return nullptr;
     // The caller may change its lists and dicts once this call has returned.
     return std::make_shared<ScriptCall>(function_, arguments_with(inputs));
   }

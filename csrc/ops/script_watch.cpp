@@ -3,6 +3,7 @@
 #include <ATen/core/class_type.h>
 #include <torch/csrc/jit/api/module.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <vector>
@@ -94,8 +95,8 @@ const Snapshot* first_change(const Snapshot& before, const c10::IValue& now) {
 class ScriptWatch final : public Watch {
  public:
   ScriptWatch(c10::ArrayRef<c10::ivalue::Object*> objects, ObjectsOf objects_of,
-              const torch::jit::Function* method, std::optional<Reason> objection)
-      : objects_of_(std::move(objects_of)), objection_(std::move(objection)) {
+              const torch::jit::Function* method)
+      : objects_of_(std::move(objects_of)) {
     for (auto* object : objects) {
       const c10::IValue root(c10::intrusive_ptr<c10::ivalue::Object>::reclaim_copy(object));
       const bool is_self = roots_.empty() && method != nullptr && method->isGraphFunction();
@@ -130,6 +131,10 @@ class ScriptWatch final : public Watch {
   }
 
   std::optional<Reason> objection() override { return objection_; }
+
+  bool expired() override {
+    return std::ranges::any_of(tensors_, [](const auto& weak) { return weak.use_count() == 0; });
+  }
 
  private:
   Snapshot take(const c10::IValue& value, const std::string& path, int depth) {
@@ -202,11 +207,9 @@ class ScriptWatch final : public Watch {
 }  // namespace
 
 std::shared_ptr<Watch> watch_script_objects(Call& call, ObjectsOf objects_of,
-                                            const torch::jit::Function* method,
-                                            std::optional<Reason> objection) {
+                                            const torch::jit::Function* method) {
   const auto objects = objects_of(call);
-  return std::make_shared<ScriptWatch>(objects, std::move(objects_of), method,
-                                       std::move(objection));
+  return std::make_shared<ScriptWatch>(objects, std::move(objects_of), method);
 }
 
 std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module,
@@ -214,7 +217,7 @@ std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module,
   c10::ivalue::Object* self = module._ivalue().get();
   return std::make_shared<ScriptWatch>(
       self, [module, self](Call&) { return c10::ArrayRef(self); },
-      module.type()->findMethod(method), std::nullopt);
+      module.type()->findMethod(method));
 }
 
 }  // namespace cudagraph_ext::detail

@@ -5,7 +5,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "../graphed/call.h"
@@ -20,13 +19,12 @@ namespace cudagraph_ext::detail {
 using ObjectsOf = std::function<c10::ArrayRef<c10::ivalue::Object*>(Call&)>;
 
 /// Watches the attributes of a call's objects at every depth. If `method` is TorchScript, the watch
-/// objects to the side effects in its code. It also objects with `objection`.
+/// objects to the side effects in its code.
 ///
 /// A module may own the wrapper that owns the watch, and even a weak reference to an object keeps
 /// its attributes alive. So the watch holds none, and finds the objects anew in each call.
 std::shared_ptr<Watch> watch_script_objects(Call& call, ObjectsOf objects_of,
-                                            const torch::jit::Function* method,
-                                            std::optional<Reason> objection);
+                                            const torch::jit::Function* method);
 
 /// The watch for a call of a module's method through another door. It keeps the module alive.
 std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module,
