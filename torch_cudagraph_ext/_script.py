@@ -1,12 +1,13 @@
 """TorchScript modules that capture themselves wherever they are loaded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
 from torch.jit._recursive import wrap_cpp_module
 
 from . import _C
+from ._wrapper import Options, Rule
 
 
 def script(
@@ -18,7 +19,7 @@ def script(
     max_graphs: int = 32,
     max_memory: int | None = None,
     optimize: bool = True,
-    attributes: Iterable[tuple[Mapping[str, str | int | None], _C.KernelNodeAttribute]] = (),
+    attributes: Iterable[Rule] = (),
 ) -> torch.jit.ScriptModule:
     """Return a ``ScriptModule`` whose ``forward`` runs as CUDA graphs, in Python or in C++.
 
@@ -36,9 +37,16 @@ def script(
             "Call a function from a module's forward, and script that module."
         )
     scripted: Any = torch.jit.script(model)
-    result = _C._with_saved_wrapper(
-        scripted._c, name, warmup, strict, max_graphs, max_memory, optimize, list(attributes)
+    options = Options.of(
+        name=name,
+        warmup=warmup,
+        strict=strict,
+        max_graphs=max_graphs,
+        max_memory=max_memory,
+        optimize=optimize,
+        attributes=attributes,
     )
+    result = _C._with_saved_wrapper(scripted._c, options.for_engine())
     return cast(torch.jit.ScriptModule, wrap_cpp_module(result))
 
 

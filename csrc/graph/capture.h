@@ -5,6 +5,8 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
+#include <utility>
 
 #include "../trace/frontend.h"
 #include "capture_mode.h"
@@ -55,9 +57,8 @@ class Capture {
   /// known, if CUDA has invalidated the capture.
   [[nodiscard]] Recording finish();
 
-  /// Launches what `finish` returned, once, as if the call had run eagerly.
-  void launch(const Recording& recording);
-  /// Ends the capture and launches it; the trace goes on. Returns false if it was invalidated.
+  /// Ends the capture and launches it, as if the call had run eagerly so far; the trace goes on.
+  /// Returns false if CUDA has invalidated it, and then nothing has run.
   bool leave() noexcept;
   [[nodiscard]] bool left() const;
   [[nodiscard]] Tracer& tracer();

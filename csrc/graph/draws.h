@@ -3,6 +3,7 @@
 #include <ATen/core/Generator.h>
 #include <c10/util/SmallVector.h>
 
+#include <shared_mutex>
 #include <vector>
 
 #include "../driver/transfer.h"
@@ -24,6 +25,22 @@ using Draws = std::vector<Draw>;
 void append_placeholders(const Draws& draws, c10::SmallVectorImpl<Copy>& copies);
 
 /// Appends those stores for one launch, and advances the generators as the eager call would.
-void advance(const Draws& draws, c10::SmallVectorImpl<Copy>& copies);
+void append_positions(const Draws& draws, c10::SmallVectorImpl<Copy>& copies);
+
+/// Whether cuDNN's RNNs would reseed their dropout on the next eager call, as after `manual_seed`.
+bool rnn_dropout_needs_reseeding(c10::DeviceIndex device);
+
+/// Where a generator's sequence stands.
+struct Position {
+  uint64_t seed = 0;
+  uint64_t offset = 0;
+
+  static Position of(const at::Generator& generator);
+  void restore(const at::Generator& generator) const;
+};
+
+/// Held while the capturing thread has lent a generator a state of the graph's; held shared by
+/// any other thread that draws.
+std::shared_mutex& generator_gate();
 
 }  // namespace cudagraph_ext::detail

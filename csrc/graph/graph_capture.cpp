@@ -62,7 +62,10 @@ std::shared_ptr<Pool> GraphState::pool_for_capture() {
   {
     const std::lock_guard lock(mutex_);
     // A clone of the old capture would write over what a new one in its pool leaves alive.
-    if (catalog_ && catalog_.use_count() == 1) return catalog_->pool();
+    if (catalog_ && catalog_.use_count() == 1 &&
+        catalog_->pool()->managed() == current_options().enable_unified_memory) {
+      return catalog_->pool();
+    }
   }
   return Pool::make(device_, given_pool_);
 }

@@ -79,7 +79,7 @@ void GraphState::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy
       }
       const Recording& recording = catalog_->recording();
       const auto turn = recording.pool->take_turn(stream);
-      if (!recording.draws.empty()) advance(recording.draws, gather);
+      if (!recording.draws.empty()) append_positions(recording.draws, gather);
       executable.launch({gather.data(), gather.size()}, scatter, stream);
       ++statistics_.execution_count;
       statistics_.last_executed_at = std::chrono::system_clock::now();
@@ -96,6 +96,7 @@ void GraphState::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy
 }
 
 void GraphState::replay() {
+  object_if_traced();
   c10::cuda::OptionalCUDAGuard guard;
   cudaStream_t stream = nullptr;
   try {

@@ -1,4 +1,5 @@
 #include "graph_state.h"
+#include "../trace/tracer.h"
 
 #include <c10/cuda/CUDAGuard.h>
 
@@ -54,6 +55,13 @@ auto GraphState::locked(Errors errors, Work work) {
   }
 }
 
+void GraphState::object_if_traced() const {
+  if (Tracer* tracer = Tracer::current()) {
+    tracer->object({"", "replays or changes the graph '" + name_ + "'", "",
+                    "Do that outside the wrapped call."});
+  }
+}
+
 void GraphState::require_captured() const {
   if (!current_) throw GraphError("it holds no capture. Capture it first, or again after a reset.");
 }
@@ -82,6 +90,7 @@ void GraphState::replace(std::shared_ptr<Wiring> wiring, Recipe recipe, Retired&
 
 void GraphState::set_enabled(const std::shared_ptr<const Selector>& selector, bool enabled,
                              bool force) {
+  object_if_traced();
   locked(Errors::Counted, [&](Retired& retired) {
     const Indices nodes = select_some(*catalog_, *selector);
     if (!enabled) require_switchable(*catalog_, *nodes);
@@ -95,6 +104,7 @@ void GraphState::set_enabled(const std::shared_ptr<const Selector>& selector, bo
 }
 
 size_t GraphState::set_attribute(const AttributeRule& rule) {
+  object_if_traced();
   return locked(Errors::Counted, [&](Retired& retired) {
     const AttributeKind kind = rule.value.attribute();
     if (kind == AttributeKind::PRIORITY) {

@@ -86,6 +86,8 @@ class GraphState {
   /// Runs `work(retired)` on a captured graph, under the lock and on its device.
   template <class Work>
   auto locked(Errors errors, Work work);
+  /// A wrapped call that does this to a graph must do it every time, so it cannot be replayed.
+  void object_if_traced() const;
   void require_captured() const;
   void require_node(uint32_t node) const;
 

@@ -7,8 +7,17 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
+
+#include "../driver/error.h"
+#include "../driver/streams.h"
 
 namespace cudagraph_ext::detail {
+
+/// Thrown instead of launching into a retired pool.
+struct PoolRetired : GraphError {
+  PoolRetired() : GraphError("the graph's memory now holds a tensor that is in use") {}
+};
 
 /// Graph memory, and the stream on which it is captured into: the allocator reuses a block only on
 /// the stream that first took it. Launches that use one pool take turns.
@@ -17,16 +26,20 @@ class Pool {
   /// A new pool with the current options, or the one that a torch pool handle names.
   static std::shared_ptr<Pool> make(c10::DeviceIndex device,
                                     std::optional<c10::MempoolId_t> id = std::nullopt);
+  /// A new pool whose handle nobody keeps, so that a later one may have it again. Torch keeps
+  /// tens of kilobytes for each handle that it has ever seen.
+  static std::shared_ptr<Pool> make_private(c10::DeviceIndex device);
   ~Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
   [[nodiscard]] c10::MempoolId_t id() const { return id_; }
   [[nodiscard]] c10::DeviceIndex device() const { return device_; }
+  [[nodiscard]] bool managed() const { return managed_; }
   /// The private stream for captures, with the priority that the options ask for now.
   [[nodiscard]] c10::cuda::CUDAStream stream();
   /// Keeps the stream from other pools, because a tape that outlives this one will run on it.
-  void keep_stream() { recycle_stream_ = false; }
+  void keep_stream();
 
   /// The bytes reserved as of the last capture.
   [[nodiscard]] size_t bytes() const { return bytes_; }
@@ -38,17 +51,23 @@ class Pool {
   /// Blocks until the last launch has finished.
   void wait() noexcept;
 
+  /// Says that tensors in the pool have escaped. From now on only this thread, which finishes the
+  /// call that made them, may take a turn.
+  void retire();
+  [[nodiscard]] bool retired() const { return retired_; }
+
  private:
-  Pool(c10::DeviceIndex device, std::optional<c10::MempoolId_t> id);
+  Pool(c10::DeviceIndex device, c10::MempoolId_t id, bool reusable, bool managed);
 
   c10::DeviceIndex device_;
   c10::MempoolId_t id_;
-  bool managed_ = false;
-  bool recycle_stream_ = true;
-  cudaStream_t stream_ = nullptr;
-  int priority_ = 0;
+  bool reusable_;
+  bool managed_;
+  std::optional<BorrowedStream> stream_;
   std::atomic<size_t> bytes_ = 0;
+  std::atomic<bool> retired_ = false;
   std::mutex mutex_;
+  std::thread::id retired_by_;
   std::optional<cudaStream_t> last_stream_;
 };
 

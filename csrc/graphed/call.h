@@ -13,11 +13,11 @@
 #include "../trace/frontend.h"
 #include "../trace/reason.h"
 #include "signature.h"
+#include "tensors.h"
 
 namespace cudagraph_ext::detail {
 
 class Call;
-using Tensors = c10::SmallVector<at::Tensor, 4>;
 
 enum class Match : uint8_t {
   Holds,
@@ -39,6 +39,10 @@ class Watch {
   virtual std::optional<Reason> objection() { return std::nullopt; }
   /// Whether the state asks for more eager calls before a capture.
   virtual bool warming_up() { return false; }
+  /// Whether no call at all can match it any more.
+  virtual bool expired() { return false; }
+  /// Whether the code may look at gradients without running an operator on them.
+  virtual bool reads_gradients() { return false; }
 };
 
 /// A frontend that also notes what a replay would skip.
@@ -47,6 +51,12 @@ class Follower : public Frontend {
   /// Called before the followed code does something that a graph cannot hold.
   std::function<void(Reason)> on_objection;
 
+  /// Stops following once the call has returned. It may still object.
+  virtual void finish() {}
+  /// Whether any of the door's own code ran.
+  [[nodiscard]] virtual bool ran_code() const { return true; }
+  /// Names another tool that runs the call and that the wrapper must leave alone, if any does.
+  [[nodiscard]] virtual const char* aside() const { return nullptr; }
   /// Whether the call ran code that the watches made before it do not cover.
   [[nodiscard]] virtual bool found_new_code() const { return false; }
   /// Whether the call set something up, such as by compiling, and so says little about the next.
@@ -79,6 +89,8 @@ class Call {
  public:
   Signature signature;
   Tensors inputs;
+  const char* aside = nullptr;    ///< Why the wrapper must step aside, if the door knows.
+  std::optional<Reason> refusal;  ///< Why the arguments could not be taken apart.
 
   virtual ~Call() = default;
 
@@ -104,6 +116,10 @@ class Call {
   /// The same call, for use after this one has returned and on any thread. A door that gives none
   /// has its calls with gradients run eagerly.
   virtual std::shared_ptr<Call> keep() { return nullptr; }
+  /// The call that a watch is checked against; a backward pass gives its forward call.
+  virtual Call& door() { return *this; }
+  /// Frees what only the door's garbage collector would.
+  virtual void collect() {}
   /// Runs `work`, which may block, without the door's interpreter lock.
   virtual void unlocked(c10::function_ref<void()> work) { work(); }
   /// Tells the user of a fallback. The engine calls it once per cause.

@@ -4,7 +4,6 @@
 
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 namespace cudagraph_ext::detail {
@@ -29,16 +28,18 @@ struct OutsideTensor {
   Placement placement;
   bool requires_grad = false;
   uint32_t version = 0;  ///< When it was first seen.
-  std::string module;    ///< Its first user.
 };
 
 struct OutsideStorage {
   WeakStorage storage;
   const void* data = nullptr;
   size_t bytes = 0;
+  bool on_gpu = false;
   bool written = false;
-  bool covered = false;  ///< Some OutsideTensor's guard implies this one's.
+  bool covered = false;                 ///< Some OutsideTensor's guard implies this one's.
   std::optional<std::string> contents;  ///< Kernels get CPU data by value, so that is guarded.
+  std::vector<int64_t> sizes;           ///< Of the first tensor seen in it, and who used that.
+  std::string user;
 };
 
 /// The tensors that a call uses and did not make. A graph holds their addresses but not them, so
@@ -50,7 +51,7 @@ struct Outside {
   /// Whether every one is alive, where it was and as it was.
   [[nodiscard]] bool holds() const;
   /// Describes the first whose GPU memory is freed or moved, as in "a tensor of shape [4, 8] that
-  /// 'encoder' uses". A graph made by hand needs no more than that.
+  /// aten::linear in 'encoder' uses". A graph made by hand needs no more than that.
   [[nodiscard]] std::optional<std::string> missing() const;
 };
 

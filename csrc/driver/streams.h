@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace cudagraph_ext::detail {
+
+/// Makes `waiter` wait for the work that is now in `stream`. Both are on the current device.
+void wait_for(cudaStream_t waiter, cudaStream_t stream);
+
+/// Whether `stream` is in a capture, valid or not.
+bool is_capturing(cudaStream_t stream) noexcept;
+
+/// While it lives, this thread's CUDA calls cannot spoil another thread's capture.
+class RelaxedThread {
+ public:
+  RelaxedThread() noexcept { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedThread() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedThread(const RelaxedThread&) = delete;
+  RelaxedThread& operator=(const RelaxedThread&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+/// A non-blocking stream that nobody else has. Torch deals its own out in a circle, so a capture
+/// on one of those could take in another thread's work. Streams are reused and never destroyed,
+/// since the allocator and autograd remember them. `device` must be the current one.
+class BorrowedStream {
+ public:
+  BorrowedStream(int device, int priority);
+  ~BorrowedStream();
+  BorrowedStream(const BorrowedStream&) = delete;
+  BorrowedStream& operator=(const BorrowedStream&) = delete;
+
+  [[nodiscard]] cudaStream_t get() const { return stream_; }
+  [[nodiscard]] int priority() const { return priority_; }
+  /// Never lends it again.
+  void keep() { kept_ = true; }
+
+ private:
+  int device_;
+  int priority_;
+  cudaStream_t stream_ = nullptr;
+  bool kept_ = false;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,72 @@
+#include "transfer_kernel.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+__device__ void stamp(ClockState& clock, ClockReading* published) {
+  uint64_t now = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  if (published == nullptr) {
+    clock.started = now;
+    return;
+  }
+  ClockReading reading = clock.reading;
+  reading.last = now - clock.started;
+  reading.total += reading.last;
+  if (reading.count++ == 0 || reading.last < reading.shortest) reading.shortest = reading.last;
+  clock.reading = reading;
+  *published = reading;
+}
+
+template <class Word>
+__device__ void copy_block(const char* __restrict__ from, char* __restrict__ to, uint32_t bytes) {
+  const uint32_t words = bytes / sizeof(Word);
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x; i < words; i += kTransferThreads) {
+    reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
+  }
+  const uint32_t rest = words * sizeof(Word) + threadIdx.x;
+  if (rest < bytes) to[rest] = from[rest];
+}
+
+/// The last block keeps the clock, so that no copy waits for it.
+template <uint32_t Capacity>
+__global__ void __launch_bounds__(kTransferThreads)
+    transfer(const __grid_constant__ TransferParameters<Capacity> parameters) {
+  if (blockIdx.x == gridDim.x - 1) {
+    if (threadIdx.x == 0 && parameters.clock) stamp(*parameters.clock, parameters.published);
+    return;
+  }
+  uint32_t low = 0;
+  for (uint32_t high = parameters.count; high - low > 1;) {
+    const uint32_t middle = (low + high) / 2;
+    (parameters.first_block[middle] <= blockIdx.x ? low : high) = middle;
+  }
+  const Copy& copy = parameters.copies[low];
+  if (copy.from == nullptr) {
+    if (threadIdx.x == 0) *static_cast<uint64_t*>(copy.to) = copy.value;
+    return;
+  }
+  const uint64_t begin = (blockIdx.x - parameters.first_block[low]) * kTransferBlockBytes;
+  const uint64_t left = copy.value - begin;
+  const auto bytes = static_cast<uint32_t>(left < kTransferBlockBytes ? left : kTransferBlockBytes);
+  const char* from = static_cast<const char*>(copy.from) + begin;
+  char* to = static_cast<char*>(copy.to) + begin;
+  const auto misalignment = reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to);
+  if (misalignment % 16 == 0) {
+    copy_block<uint4>(from, to, bytes);
+  } else if (misalignment % 4 == 0) {
+    copy_block<uint32_t>(from, to, bytes);
+  } else {
+    copy_block<char>(from, to, bytes);
+  }
+}
+
+}  // namespace
+
+const void* transfer_kernel(uint32_t capacity) {
+  return capacity == kFewCopies ? reinterpret_cast<const void*>(transfer<kFewCopies>)
+                                : reinterpret_cast<const void*>(transfer<kManyCopies>);
+}
+
+}  // namespace cudagraph_ext::detail

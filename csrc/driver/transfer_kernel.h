@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "clock_state.h"
+#include "transfer.h"
+
+namespace cudagraph_ext::detail {
+
+constexpr uint32_t kTransferThreads = 256;
+constexpr uint64_t kTransferBlockBytes = 16384;
+/// Most calls have few tensors, and a launch is quicker with small parameters.
+constexpr uint32_t kFewCopies = 4;
+constexpr uint32_t kManyCopies = 128;
+
+template <uint32_t Capacity>
+struct TransferParameters {
+  ClockState* clock;        ///< Null in a node that does not stamp it.
+  ClockReading* published;  ///< Null where the clock starts, and not where it stops.
+  uint32_t count;
+  uint32_t first_block[Capacity];
+  Copy copies[Capacity];
+};
+
+/// The kernel that takes a `TransferParameters` of this capacity.
+const void* transfer_kernel(uint32_t capacity);
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,335 @@
+#include "capture.h"
+
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <set>
+
+#include "../driver/handle.h"
+#include "../trace/tracer.h"
+#include "capture_generators.h"
+#include "disposal.h"
+#include "leaf_streams.h"
+#include "quarantine.h"
+#include "workspaces.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// Torch warns of an empty graph, which is no fault here.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+cudaStreamCaptureStatus status_of(cudaStream_t stream) {
+  auto status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
+thread_local std::vector<size_t> region_starts;
+
+}  // namespace
+
+class Capture::State : public Probe {
+ public:
+  enum class Phase : uint8_t { Starting, Recording, Spoiled, Finished, Left };
+
+  State(CaptureTurn turn, CaptureSettings settings)
+      : turn_(std::move(turn)),
+        settings_(std::move(settings)),
+        device_guard_(settings_.pool->device()),
+        caller_(c10::cuda::getCurrentCUDAStream()),
+        stream_(settings_.stream ? *settings_.stream : settings_.pool->stream()) {}
+
+  void begin(Frontend* frontend) {
+    if (stream_.stream() == nullptr) {
+      throw std::invalid_argument("the default stream cannot be captured. Pass another, or none.");
+    }
+    if (is_capturing(caller_) || is_capturing(stream_)) {
+      throw CaptureError("cannot begin a capture inside another one. End that capture first.");
+    }
+    check(cudaStreamGetPriority(stream_, &priority_), "read a stream's priority");
+    generators_.emplace(*torch_graph_, stream_.device_index());
+    wait_for(stream_, caller_);
+    stream_guard_.emplace(stream_);
+    generators_->begin([&] {
+      torch_graph_->capture_begin(settings_.pool->id(),
+                                  static_cast<cudaStreamCaptureMode>(settings_.mode));
+    });
+    phase_ = Phase::Recording;
+    auto status = cudaStreamCaptureStatusNone;
+    check(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "inspect a capture");
+    tracing_.emplace(frontend, this);
+    workspaces_.emplace(settings_.for_overlap ? Workspaces::kMaxRing : 1, tracer().allocations());
+    if (settings_.for_overlap) quarantine_.emplace(tracer().allocations());
+  }
+
+  ~State() override {
+    try {
+      if (tracing_) tracing_->stop();
+      release_memory();
+      if (phase_ == Phase::Recording || phase_ == Phase::Spoiled) abandon();
+      generators_.reset();
+      if (tracing_) move_leaves(tracer().footprint().outside(), caller_, stream_);
+      if (phase_ != Phase::Starting) {
+        wait_for(caller_, stream_);
+        if (phase_ == Phase::Left) settings_.pool->retire();
+        const auto turn = settings_.pool->take_turn(caller_);
+      }
+    } catch (const std::exception&) {
+      cudaGetLastError();  // The context is lost, and the next CUDA call will say so.
+    }
+    dispose(std::move(settings_.pool),
+            std::make_shared<std::pair<decltype(torch_graph_), ExecHandle>>(std::move(torch_graph_),
+                                                                            std::move(launched_)));
+  }
+
+  Recording finish() {
+    const std::lock_guard lock(mutex_);
+    tracing_->stop();
+    Recording recording = end();
+    phase_ = Phase::Finished;
+    size_t count = 0;
+    check(cudaGraphGetNodes(recording.graph, nullptr, &count), "list a graph's nodes");
+    recording.nodes.resize(count);
+    if (count > 0) {
+      check(cudaGraphGetNodes(recording.graph, recording.nodes.data(), &count),
+            "list a graph's nodes");
+    }
+    recording.operators = std::move(tracer().trace().operators);
+    recording.outside = tracer().footprint().outside();
+    recording.pool->measure();
+    return recording;
+  }
+
+  bool leave() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (phase_ != Phase::Recording) return phase_ == Phase::Left;
+    try {
+      const at::DisableRecordFunctionGuard unobserved;
+      const c10::cuda::CUDAStreamGuard guard(stream_);
+      launch(end());
+      phase_ = Phase::Left;
+    } catch (const std::exception&) {
+      spoil();
+    }
+    return phase_ == Phase::Left;
+  }
+
+  Tracer& tracer() { return **tracing_; }
+  [[nodiscard]] Phase phase() const { return phase_; }
+
+ private:
+  void before(const Step& step) override {
+    const std::lock_guard lock(mutex_);
+    if (phase_ != Phase::Recording) return;
+    cudaStream_t current = c10::cuda::getCurrentCUDAStream(stream_.device_index());
+    if (step.is_outermost) step.outermost.first_node = step.outermost.end_node = node_count();
+    if (current != stream_.stream()) {
+      // Work on a stream that has not joined the capture runs now, and no replay would repeat it.
+      if (!is_capturing(current)) return;
+      side_streams_.insert(current);
+      if (!step.outermost.accesses.empty()) step.outermost.understood = false;
+    }
+    if (quarantine_) quarantine_->before(step);
+    workspaces_->before(step, current);
+    generators_->before(step);
+  }
+
+  void after(const Step& step) override {
+    cudaStream_t current = c10::cuda::getCurrentCUDAStream(stream_.device_index());
+    std::unique_lock lock(mutex_);
+    if (phase_ != Phase::Recording) return;
+    generators_->after(step);
+    if (current != stream_.stream() && !is_capturing(current)) {
+      lock.unlock();
+      return object_to_stray(step);
+    }
+    if (step.is_outermost) {
+      step.outermost.end_node = node_count();
+      if (current != stream_.stream()) step.outermost.understood = false;
+      if (!invalid_at_ && status_of(stream_) != cudaStreamCaptureStatusActive) {
+        invalid_at_ = step.outermost;
+      }
+    }
+    workspaces_->after(step, current);
+    if (quarantine_) quarantine_->after(step);
+  }
+
+  /// Such work has read memory that the capture has yet to write, so the call must be repeated.
+  void object_to_stray(const Step& step) {
+    const auto& accesses = step.outermost.accesses;
+    const bool works = std::ranges::any_of(accesses, [](auto a) { return a.use != Use::Read; });
+    if (!step.is_outermost || !works || step.facts.only_allocates || !settings_.before_launch) {
+      return;
+    }
+    {
+      const std::lock_guard lock(mutex_);
+      spoil();
+    }
+    tracer().object({"", "runs " + step.outermost.name + " on a stream that has not waited for it",
+                     "", "Call stream.wait_stream(torch.cuda.current_stream()) before using it."});
+  }
+
+  void before_backward() override {
+    const std::lock_guard lock(mutex_);
+    const int task = torch::autograd::get_current_graph_task_id();
+    if (phase_ != Phase::Recording || std::exchange(backward_task_, task) == task) return;
+    move_leaves(tracer().footprint().outside(), stream_);
+  }
+
+  void on_objection() override {
+    if (settings_.before_launch) leave();
+  }
+
+  uint32_t node_count() {
+    size_t count = 0;
+    if (status_of(stream_) == cudaStreamCaptureStatusActive &&
+        cudaGraphGetNodes(graph_, nullptr, &count) == cudaSuccess) {
+      nodes_ = count;
+    }
+    return nodes_;
+  }
+
+  void release_memory() {
+    quarantine_.reset();
+    workspaces_.reset();
+  }
+
+  /// Ends a valid capture. On failure the capture is still torch's to end; see `abandon`.
+  Recording end() {
+    const c10::cuda::CUDAStreamGuard guard(stream_);
+    if (phase_ != Phase::Recording || status_of(stream_) != cudaStreamCaptureStatusActive) {
+      throw CaptureError(invalidated());
+    }
+    if (settings_.before_launch) {
+      for (cudaStream_t side : side_streams_) wait_for(stream_, side);
+    }
+    Recording recording;
+    recording.draws = generators_->finish();
+    release_memory();
+    phase_ = Phase::Spoiled;
+    try {
+      end_torch_capture();
+    } catch (const c10::Error& error) {
+      throw CaptureError(std::string("CUDA could not end the capture: ") +
+                         error.what_without_backtrace() +
+                         "\nMake the capturing stream wait for every stream that it forked.");
+    }
+    recording.pool = settings_.pool;
+    recording.torch_graph = torch_graph_;
+    recording.graph = torch_graph_->raw_cuda_graph();
+    recording.mode = settings_.mode;
+    recording.stream_priority = priority_;
+    return recording;
+  }
+
+  [[nodiscard]] std::string invalidated() const {
+    std::string where;
+    if (invalid_at_) {
+      where = " by " + invalid_at_->name +
+              (invalid_at_->module.empty() ? "" : " in '" + invalid_at_->module + "'");
+    }
+    return "CUDA had invalidated the capture" + where +
+           ". A capture cannot wait for the GPU, read from it, or copy from the CPU.";
+  }
+
+  void end_torch_capture() {
+    Silence silence;
+    const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+    torch_graph_->capture_end();
+    torch_ended_ = true;
+  }
+
+  void launch(const Recording& recording) {
+    cudaGraphExec_t exec = nullptr;
+    check(cudaGraphInstantiate(&exec, recording.graph, 0), "instantiate a graph");
+    launched_.reset(exec);
+    settings_.pool->retire();
+    const auto turn = settings_.pool->take_turn(stream_);
+    c10::SmallVector<Copy, 4> words;
+    append_positions(recording.draws, words);
+    for (const Copy& word : words) {
+      check(
+          cudaMemcpyAsync(word.to, &word.value, sizeof word.value, cudaMemcpyHostToDevice, stream_),
+          "seed a graph");
+    }
+    settings_.before_launch();
+    check(cudaGraphLaunch(exec, stream_), "launch a graph");
+    for (cudaStream_t side : side_streams_) wait_for(side, stream_);
+  }
+
+  /// Keeps the stream capturing, so that the rest of a call whose start never ran does not run.
+  void spoil() noexcept {
+    phase_ = Phase::Spoiled;
+    generators_.reset();
+    if (!is_capturing(stream_)) cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed);
+    cudaGetLastError();
+  }
+
+  /// Torch restores the allocator and the generators only when it ends a capture that is valid, so
+  /// it is given an empty one.
+  void abandon() {
+    const c10::cuda::CUDAStreamGuard guard(stream_);
+    cudaGraph_t graph = nullptr;
+    if (is_capturing(stream_) && cudaStreamEndCapture(stream_, &graph) == cudaSuccess) {
+      cudaGraphDestroy(graph);
+    }
+    cudaGetLastError();
+    if (torch_ended_) return;
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "abandon a capture");
+    end_torch_capture();
+  }
+
+  CaptureTurn turn_;
+  CaptureSettings settings_;
+  c10::cuda::CUDAGuard device_guard_;
+  c10::cuda::CUDAStream caller_;
+  c10::cuda::CUDAStream stream_;
+  std::optional<c10::cuda::CUDAStreamGuard> stream_guard_;
+  std::shared_ptr<at::cuda::CUDAGraph> torch_graph_ = std::make_shared<at::cuda::CUDAGraph>(true);
+  std::optional<CaptureGenerators> generators_;
+  std::optional<Tracing> tracing_;
+  std::optional<Workspaces> workspaces_;
+  std::optional<Quarantine> quarantine_;
+
+  std::mutex mutex_;
+  std::atomic<Phase> phase_ = Phase::Starting;
+  bool torch_ended_ = false;
+  int priority_ = 0;
+  int backward_task_ = -1;
+  cudaGraph_t graph_ = nullptr;
+  uint32_t nodes_ = 0;
+  std::set<cudaStream_t> side_streams_;
+  std::optional<Operator> invalid_at_;
+  ExecHandle launched_;
+};
+
+Capture::Capture(CaptureTurn turn, CaptureSettings settings, Frontend* frontend)
+    : state_(std::make_unique<State>(std::move(turn), std::move(settings))) {
+  state_->begin(frontend);
+}
+
+Capture::~Capture() = default;
+Recording Capture::finish() { return state_->finish(); }
+bool Capture::leave() noexcept { return state_->leave(); }
+bool Capture::left() const { return state_->phase() == State::Phase::Left; }
+Tracer& Capture::tracer() { return state_->tracer(); }
+
+void begin_region(std::string name) {
+  std::string& region = current_region();
+  region_starts.push_back(region.size());
+  region += region.empty() ? std::move(name) : "." + name;
+}
+
+void end_region() {
+  if (region_starts.empty()) throw GraphError("cannot end a region: none is open on this thread.");
+  current_region().resize(region_starts.back());
+  region_starts.pop_back();
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,52 @@
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "../driver/error.h"
+#include "capture.h"
+#include "disposal.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+struct Turn {
+  std::mutex mutex;
+  std::condition_variable given_back;
+  std::optional<std::thread::id> holder;
+};
+
+Turn& turn() {
+  static auto* instance = new Turn;
+  return *instance;
+}
+
+}  // namespace
+
+CaptureTurn CaptureTurn::take() {
+  std::unique_lock lock(turn().mutex);
+  if (turn().holder == std::this_thread::get_id()) {
+    throw CaptureError("cannot begin a capture inside another one. End that capture first.");
+  }
+  turn().given_back.wait(lock, [] { return !turn().holder; });
+  turn().holder = std::this_thread::get_id();
+  return {};
+}
+
+std::optional<CaptureTurn> CaptureTurn::try_take() {
+  const std::lock_guard lock(turn().mutex);
+  if (turn().holder) return std::nullopt;
+  turn().holder = std::this_thread::get_id();
+  return CaptureTurn();
+}
+
+CaptureTurn::~CaptureTurn() {
+  if (!held_) return;
+  {
+    const std::lock_guard lock(turn().mutex);
+    turn().holder.reset();
+  }
+  turn().given_back.notify_one();
+  dispose_deferred();
+}
+
+}  // namespace cudagraph_ext::detail

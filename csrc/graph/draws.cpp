@@ -1,0 +1,64 @@
+#include "draws.h"
+
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+
+#include <mutex>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+at::CUDAGeneratorImpl& impl_of(const at::Generator& generator) {
+  return *generator.get<at::CUDAGeneratorImpl>();
+}
+
+/// Keeps a capture from lending the generator another state, and others from drawing.
+struct Hold {
+  explicit Hold(const at::Generator& generator) : lock(impl_of(generator).mutex_) {}
+  std::shared_lock<std::shared_mutex> gate{generator_gate()};
+  std::lock_guard<std::mutex> lock;
+};
+
+}  // namespace
+
+std::shared_mutex& generator_gate() {
+  static auto* gate = new std::shared_mutex;
+  return *gate;
+}
+
+void append_placeholders(const Draws& draws, c10::SmallVectorImpl<Copy>& copies) {
+  for (const Draw& draw : draws)
+    copies.append({{nullptr, draw.seed, 0}, {nullptr, draw.offset, 0}});
+}
+
+void append_positions(const Draws& draws, c10::SmallVectorImpl<Copy>& copies) {
+  for (const Draw& draw : draws) {
+    const Hold hold(draw.generator);
+    const at::PhiloxCudaState now = impl_of(draw.generator).philox_cuda_state(draw.increment);
+    copies.append({{nullptr, draw.seed, now.seed_.val}, {nullptr, draw.offset, now.offset_.val}});
+  }
+}
+
+bool rnn_dropout_needs_reseeding(c10::DeviceIndex device) {
+  const at::Generator& generator = at::cuda::detail::getDefaultCUDAGenerator(device);
+  const Hold hold(generator);
+  at::CUDAGeneratorImpl& impl = impl_of(generator);
+  if (!impl.reset_rnn_state()) return false;
+  // Asking took the flag down, and only seeding puts it up again.
+  const uint64_t offset = impl.philox_offset_per_thread();
+  impl.set_current_seed(impl.current_seed());
+  impl.set_philox_offset_per_thread(offset);
+  return true;
+}
+
+Position Position::of(const at::Generator& generator) {
+  const Hold hold(generator);
+  return {impl_of(generator).current_seed(), impl_of(generator).philox_offset_per_thread()};
+}
+
+void Position::restore(const at::Generator& generator) const {
+  const Hold hold(generator);
+  if (impl_of(generator).current_seed() != seed) impl_of(generator).set_current_seed(seed);
+  impl_of(generator).set_philox_offset_per_thread(offset);
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,153 @@
+#include "pool.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
+
+#include <map>
+#include <vector>
+
+#include "disposal.h"
+#include "options.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+struct Pools {
+  std::mutex mutex;
+  std::map<std::pair<c10::DeviceIndex, c10::MempoolId_t>, std::weak_ptr<Pool>> by_handle;
+  std::vector<c10::MempoolId_t> idle_handles;
+};
+
+Pools& pools() {
+  static auto* instance = new Pools;
+  return *instance;
+}
+
+std::shared_ptr<allocator::CUDAAllocator> managed_allocator() {
+  static auto* instance = new auto(torch::cuda::CUDAPluggableAllocator::createCustomAllocator(
+      [](size_t bytes, int, cudaStream_t) {
+        void* memory = nullptr;
+        return cudaMallocManaged(&memory, bytes) == cudaSuccess ? memory : nullptr;
+      },
+      [](void* memory, size_t, int, cudaStream_t) { cudaFree(memory); }));
+  return *instance;
+}
+
+/// A capture also opens a pool of pinned memory, which cannot be opened again once its count has
+/// been zero.
+void hold_host_pool(c10::MempoolId_t id) {
+  at::HostAllocator& host = *at::getHostAllocator(at::kCUDA);
+  host.begin_allocate_to_pool(id, [](c10::Stream) { return false; });
+  host.end_allocate_to_pool(id);
+}
+
+/// Giving memory back to the device would spoil a capture that is under way.
+void dispose_pool(const Pool* pool) { dispose(nullptr, std::shared_ptr<const Pool>(pool)); }
+
+size_t reserved_bytes(c10::MempoolId_t id) {
+  size_t bytes = 0;
+  for (const auto& segment : allocator::snapshot(id, false).segments) bytes += segment.total_size;
+  return bytes;
+}
+
+}  // namespace
+
+Pool::Pool(c10::DeviceIndex device, c10::MempoolId_t id, bool reusable, bool managed)
+    : device_(device), id_(id), reusable_(reusable), managed_(managed) {
+  allocator::createOrIncrefPool(device, id, managed ? managed_allocator() : nullptr);
+}
+
+std::shared_ptr<Pool> Pool::make(c10::DeviceIndex device, std::optional<c10::MempoolId_t> id) {
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  const c10::MempoolId_t handle = id ? *id : at::cuda::graph_pool_handle();
+  const std::lock_guard lock(pools().mutex);
+  std::erase_if(pools().by_handle, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<Pool>& known = pools().by_handle[{device, handle}];
+  std::shared_ptr<Pool> pool = known.lock();
+  if (pool == nullptr) {
+    hold_host_pool(handle);
+    pool.reset(new Pool(device, handle, false, current_options().enable_unified_memory),
+               dispose_pool);
+    known = pool;
+  }
+  return pool;
+}
+
+std::shared_ptr<Pool> Pool::make_private(c10::DeviceIndex device) {
+  const std::lock_guard lock(pools().mutex);
+  auto& idle = pools().idle_handles;
+  if (idle.empty()) hold_host_pool(idle.emplace_back(at::cuda::graph_pool_handle()));
+  const c10::MempoolId_t handle = idle.back();
+  idle.pop_back();
+  return {new Pool(device, handle, true, current_options().enable_unified_memory), dispose_pool};
+}
+
+// The count on the host pool is never given back, so a user's handle works again later.
+Pool::~Pool() {
+  try {
+    const RelaxedThread relaxed;
+    allocator::releasePool(device_, id_);
+    allocator::emptyCache(id_);
+    if (reusable_ && reserved_bytes(id_) == 0) {
+      const std::lock_guard lock(pools().mutex);
+      pools().idle_handles.push_back(id_);
+    }
+  } catch (const std::exception&) {
+    cudaGetLastError();  // The context is lost, or the process is exiting.
+  }
+}
+
+c10::cuda::CUDAStream Pool::stream() {
+  const int priority = current_options().default_stream_priority;
+  if (!stream_ || stream_->priority() != priority) {
+    const c10::cuda::CUDAGuard guard(device_);
+    stream_.emplace(device_, priority);
+  }
+  return c10::cuda::getStreamFromExternal(stream_->get(), device_);
+}
+
+void Pool::keep_stream() {
+  if (stream_) stream_->keep();
+}
+
+void Pool::measure() { bytes_ = reserved_bytes(id_); }
+
+std::unique_lock<std::mutex> Pool::take_turn(cudaStream_t stream) {
+  std::unique_lock lock(mutex_);
+  if (retired_ && retired_by_ != std::this_thread::get_id()) [[unlikely]] {
+    throw PoolRetired();
+  }
+  // A stream that somebody now captures cannot be waited for. Torch's capture begins by waiting
+  // for the whole device, so there is no need.
+  if (last_stream_ && *last_stream_ != stream && !is_capturing(*last_stream_)) {
+    wait_for(stream, *last_stream_);
+  }
+  last_stream_ = stream;
+  return lock;
+}
+
+void Pool::wait() noexcept {
+  std::unique_lock lock(mutex_);
+  const auto stream = last_stream_;
+  lock.unlock();
+  if (!stream || is_capturing(*stream)) return;
+  int current = 0;
+  const bool done = cudaGetDevice(&current) == cudaSuccess &&
+                    (current == device_ || cudaSetDevice(device_) == cudaSuccess) &&
+                    cudaStreamSynchronize(*stream) == cudaSuccess;
+  if (current != device_) cudaSetDevice(current);
+  if (!done) cudaGetLastError();
+}
+
+void Pool::retire() {
+  const std::lock_guard lock(mutex_);
+  retired_by_ = std::this_thread::get_id();
+  retired_ = true;
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,76 @@
+#include "quarantine.h"
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+constexpr size_t kOperators = 48;
+constexpr size_t kBudgetBytes = size_t{32} << 20;
+constexpr size_t kLargestScratch = kBudgetBytes / 4;
+
+}  // namespace
+
+void Quarantine::hold(const c10::IValue& value) {
+  for_each_tensor(value, [&](const at::Tensor& tensor) {
+    if (!tensor.is_cuda() || !is_plain(*tensor.unsafeGetTensorImpl())) return;
+    const c10::Storage& storage = tensor.storage();
+    if (allocations_.find(address(storage_data(storage))).bytes() == 0) {
+      return;
+    }
+    held_[storage.unsafeGetStorageImpl()] = {storage, now_};
+  });
+}
+
+// Scratch memory, such as cuDNN's, is in no tensor and is free again by now. The allocator takes
+// the best fit, so asking for the same size gets that block back.
+void Quarantine::hold_scratch(const Operator& record) {
+  for (const Access& access : record.accesses) {
+    const size_t bytes = access.end - access.begin;
+    if (access.use != Use::Allocate || bytes > kLargestScratch) continue;
+    if (allocations_.find(access.begin).bytes() > 0) continue;
+    const c10::Storage plug(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
+                            c10::cuda::CUDACachingAllocator::get());
+    held_[plug.unsafeGetStorageImpl()] = {plug, now_};
+  }
+}
+
+void Quarantine::release() {
+  std::erase_if(held_,
+                [&](const auto& entry) { return entry.second.last_use + kOperators < now_; });
+  std::vector<const Held*> dead;
+  size_t bytes = 0;
+  for (const auto& [_, held] : held_) {
+    if (held.storage.use_count() > 1) continue;
+    dead.push_back(&held);
+    bytes += held.storage.nbytes();
+  }
+  if (bytes <= kBudgetBytes) return;
+  // Ties go by address, so that the same call gets the same plan.
+  std::ranges::sort(dead, {}, [](const Held* held) {
+    return std::pair(held->last_use, storage_data(held->storage));
+  });
+  for (const Held* held : dead) {
+    if (bytes <= kBudgetBytes) break;
+    bytes -= held->storage.nbytes();
+    held_.erase(held->storage.unsafeGetStorageImpl());
+  }
+}
+
+void Quarantine::before(const Step& step) {
+  if (!step.is_outermost) return;
+  release();
+  for (const c10::IValue& value : step.event.inputs()) hold(value);
+}
+
+void Quarantine::after(const Step& step) {
+  for (const c10::IValue& value : step.event.outputs()) hold(value);
+  if (!step.is_outermost || step.outermost.first_node == step.outermost.end_node) return;
+  hold_scratch(step.outermost);
+  ++now_;
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <unordered_map>
+
+#include "../trace/tracer.h"
+
+namespace cudagraph_ext::detail {
+
+/// Holds a capture's blocks back for a while after their last use. The allocator would hand a
+/// freed block to the very next operator, and so chain it to work that it does not need.
+class Quarantine {
+ public:
+  explicit Quarantine(const Allocations& allocations) : allocations_(allocations) {}
+
+  void before(const Step& step);
+  void after(const Step& step);
+
+ private:
+  struct Held {
+    c10::Storage storage;
+    size_t last_use = 0;
+  };
+
+  void hold(const c10::IValue& value);
+  void hold_scratch(const Operator& record);
+  void release();
+
+  const Allocations& allocations_;
+  std::unordered_map<const c10::StorageImpl*, Held> held_;
+  size_t now_ = 0;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,343 @@
+#include "dispatch.h"
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include <algorithm>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+constexpr int kMaxIdleObservations = 4;
+constexpr int kObservationDebt = 8;  ///< In replays.
+constexpr int kMaxDebt = 12 * kObservationDebt;
+constexpr int64_t kFirstRetry = 16;
+constexpr size_t kMaxPairs = 32;
+/// After this many new signatures in a row, a family is examined without waiting for a repeat.
+constexpr int kProbeStreak = 5;
+constexpr uint32_t kProbes = 2;
+/// What overlap may add to a graph's memory.
+constexpr int64_t kOverlapBytes = int64_t{192} << 20;
+
+}  // namespace
+
+void Dispatch::run() {
+  std::shared_ptr<const Variants> variants;
+  {
+    const std::lock_guard lock(site_.mutex);
+    uses_ = site_.popularity.count(call_.signature.hash());
+    entry_ = site_.find(call_.signature);
+    if (entry_) variants = entry_->variants;
+  }
+  if (!variants) return meet_stranger();
+  if (replay(*variants)) return;
+  variants.reset();
+  miss();
+}
+
+bool Dispatch::replay(const Variants& variants) {
+  for (const Variant& variant : variants) {
+    Match match = variant.seen->watch->check(call_);
+    if (match != Match::Holds) {
+      differing_ = variant.seen->watch;
+    } else if (variant.program) {
+      match = variant.program->check(call_.inputs);
+    }
+    if (match == Match::Gone) stale_.push_back(variant);
+    if (match != Match::Holds) continue;
+    if (!variant.program || variant.seen->differentiated_twice ||
+        (variant.pair && !variant.pair->try_take())) {
+      busy_pairs_ += variant.pair ? 1 : 0;
+      ready_ = variant.seen;
+      continue;
+    }
+    try {
+      launch(variant);
+    } catch (const PoolRetired&) {
+      return false;  // Another thread's capture has just let a tensor escape; nothing has run.
+    }
+    const std::lock_guard lock(site_.mutex);
+    entry_->idle_observations = 0;
+    entry_->debt = std::max(0, entry_->debt - 1);
+    return true;
+  }
+  return false;
+}
+
+void Dispatch::launch(const Variant& variant) {
+  const Tensors outputs =
+      variant.pair ? variant.pair->forward(call_) : variant.program->run(call_, call_.inputs);
+  replayed_ = true;
+  call_.set_result(*variant.program->shape, outputs);
+}
+
+/// The signature has no place in the cache.
+void Dispatch::meet_stranger() {
+  const GraphedOptions& options = ledger_->options;
+  std::unique_lock lock(site_.mutex);
+  Family& family = site_.family_of(call_.signature);
+  family.novel_streak = uses_ == 1 ? family.novel_streak + 1 : 0;
+  // A growing cache gives every call new shapes. Once some of them have been refused, the rest
+  // go to their segments, unless one is used enough to deserve a try of its own.
+  if (!options.strict && !family.captured && family.refusals >= kProbes &&
+      uses_ <= 2 * family.refusals) {
+    lock.unlock();
+    return call_.run_segments();
+  }
+  const bool probe = !options.strict && !family.captured && family.novel_streak >= kProbeStreak &&
+                     family.novel_streak < kProbeStreak + static_cast<int>(kProbes);
+  const bool due = uses_ >= std::min<int64_t>(options.warmup, kFirstRetry);
+  if (due && ledger_->may_capture()) {
+    entry_ = site_.admit(call_.signature, options.max_graphs, dropped_);
+    if (entry_) entry_->eager_calls = uses_ - 1;
+  }
+  lock.unlock();
+  if (entry_) return miss();
+  if (!ledger_->may_capture()) return call_.run();
+  if (due) ledger_->note("The cache is full (max_graphs), so rarer signatures run eagerly.");
+  probe ? observe_call(true) : run_plainly();
+}
+
+/// The signature has a place, but no graph for this call.
+void Dispatch::miss() {
+  std::unique_lock lock(site_.mutex);
+  Site::remove(
+      *entry_, [&](auto& v) { return std::ranges::find(stale_, v) != stale_.end(); }, dropped_);
+  const auto fallback = entry_->fallback;
+  lock.unlock();
+  stale_.clear();
+  release_dropped();
+  if (fallback && keeps_falling_back(*fallback)) return fall_back(*fallback);
+  if (!ledger_->may_capture()) return call_.run();
+  if (ready_ && ready_->differentiated_twice) {
+    ledger_->explain(call_, {site_.module, "is differentiated twice (create_graph=True)", "",
+                             "Wrap the whole step, with both backward passes."});
+    return call_.run();
+  }
+  if (ready_) return busy_pairs_ < kMaxPairs ? capture(ready_) : call_.run();
+
+  lock.lock();
+  const int64_t earlier = entry_->eager_calls++;
+  const bool storm = entry_->idle_observations >= kMaxIdleObservations || entry_->debt >= kMaxDebt;
+  lock.unlock();
+  if (earlier + 1 < ledger_->options.warmup) return run_plainly();
+  if (!storm) return observe_call(earlier > 0);
+
+  Reason reason = differing_ ? differing_->difference()
+                             : Reason{"", "its operators, or the address of a tensor,", "", ""};
+  reason.cause = "finds " + reason.cause + " changed too often to keep a graph";
+  reason.remedy =
+      "Keep a value that changes in a GPU tensor, and change that in place; for a "
+      "learning rate, use cg.capturable.";
+  const Fallback split{Fallback::Kind::Segments, std::move(reason), {}, {}};
+  refuse(split);
+  fall_back(split);
+}
+
+bool Dispatch::keeps_falling_back(const Fallback& fallback) {
+  if (!ledger_->may_capture() || fallback.kind == Fallback::Kind::TooSmall) return true;
+  const bool changed = fallback.watch && fallback.watch->check(call_) != Match::Holds;
+  const std::lock_guard lock(site_.mutex);
+  const bool due = --entry_->calls_until_retry < 0;
+  if (!due && !(changed && entry_->debt < kMaxDebt / 2)) return true;
+  entry_->fallback.reset();
+  entry_->idle_observations = std::min(entry_->idle_observations, kMaxIdleObservations - 2);
+  entry_->debt = std::min(entry_->debt, kMaxDebt - 2 * kObservationDebt);
+  return false;
+}
+
+void Dispatch::fall_back(const Fallback& fallback) {
+  if (ledger_->options.strict && fallback.reason) {
+    throw CaptureError(ledger_->subject() + " is strict, and " + sentence(*fallback.reason));
+  }
+  fallback.kind == Fallback::Kind::Segments ? call_.run_segments() : call_.run();
+}
+
+void Dispatch::refuse(Fallback fallback) {
+  if (fallback.reason && fallback.reason->module.empty()) fallback.reason->module = site_.module;
+  const auto shared = std::make_shared<const Fallback>(std::move(fallback));
+  std::shared_ptr<const Fallback> previous;
+  {
+    const std::lock_guard lock(site_.mutex);
+    Family& family = site_.family_of(call_.signature);
+    if (shared->kind == Fallback::Kind::Segments) ++family.refusals;
+    if (shared->kind == Fallback::Kind::TooSmall && site_.replays == 0) site_.too_small = true;
+    if (entry_) {
+      previous = std::exchange(entry_->fallback, shared);
+      entry_->calls_until_retry = kFirstRetry << std::min(2 * entry_->fallbacks++, 16);
+      Site::remove(
+          *entry_, [](const Variant& variant) { return !variant.program; }, dropped_);
+    }
+  }
+  if (!shared->note.empty()) ledger_->note(shared->note);
+  if (shared->reason) ledger_->explain(call_, *shared->reason);
+}
+
+/// The first call is followed, so that the next one's state can be watched from its start.
+void Dispatch::run_plainly() {
+  std::unique_lock lock(site_.mutex);
+  const bool first = !std::exchange(site_.followed, true);
+  lock.unlock();
+  const std::unique_ptr<Follower> follower = first ? call_.follow() : nullptr;
+  call_.run();
+  if (follower) follower->finish();
+}
+
+void Dispatch::observe_call(bool warm) {
+  drop_dead_variants();
+  Verdict verdict = observe(call_, {site_.segment, warm});
+  {
+    const std::lock_guard lock(site_.mutex);
+    site_.followed = true;
+    const auto* unsettled = std::get_if<Unsettled>(&verdict);
+    if (entry_ && (unsettled == nullptr || !unsettled->warming_up)) {
+      ++entry_->idle_observations;
+      entry_->debt += kObservationDebt;
+    }
+    const auto* seen = std::get_if<std::shared_ptr<Observation>>(&verdict);
+    if (entry_ && seen != nullptr) {
+      // With no place to spare, a new state of the signature takes that of its oldest.
+      if (!entry_->variants->empty() &&
+          site_.size() >= static_cast<size_t>(ledger_->options.max_graphs)) {
+        const auto oldest = entry_->variants->front().seen;
+        Site::remove(
+            *entry_, [&](const Variant& v) { return v.seen == oldest; }, dropped_);
+      }
+      Site::add(*entry_, {*seen, nullptr, nullptr});
+    }
+  }
+  release_dropped();
+  if (auto* fallback = std::get_if<Fallback>(&verdict)) refuse(std::move(*fallback));
+}
+
+/// What has spoilt one signature's graphs has often spoilt the others', which hold memory.
+void Dispatch::drop_dead_variants() {
+  Variants dead;
+  {
+    const std::lock_guard lock(site_.mutex);
+    for (const auto& [_, entry] : site_.entries) {
+      dead.insert(dead.end(), entry->variants->begin(), entry->variants->end());
+    }
+  }
+  std::erase_if(dead, [](const Variant& variant) {
+    return !variant.seen->watch->expired() && (!variant.program || variant.program->alive());
+  });
+  if (dead.empty()) return;
+  {
+    const std::lock_guard lock(site_.mutex);
+    for (const auto& [_, entry] : site_.entries) {
+      Site::remove(
+          *entry, [&](auto& v) { return std::ranges::find(dead, v) != dead.end(); }, dropped_);
+    }
+  }
+  dead.clear();
+  release_dropped();
+}
+
+std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
+  const c10::cuda::CUDAGuard device(seen.device);
+  std::unique_lock lock(site_.mutex);
+  const bool proven = site_.family_of(call_.signature).captured;
+  lock.unlock();
+  const bool alone = seen.needs_tape || seen.leaves_alive || (seen.may_leave && !proven);
+  RecorderSettings settings;
+  settings.module = site_.module;
+  settings.pool = alone ? nullptr : ledger_->shared_pool(seen.device);
+  const int64_t growth = std::max<int64_t>(
+      0, static_cast<int64_t>(seen.bytes - (settings.pool ? settings.pool->bytes() : 0)));
+  const int64_t room = ledger_->room() - growth;
+  if (room < 0) {
+    lock.lock();
+    site_.displace(call_.signature, true, dropped_);
+    lock.unlock();
+    ledger_->note("Graph memory is at its limit (max_memory), so rarer signatures run eagerly.");
+    return std::nullopt;
+  }
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "read the device's free memory");
+  // A capture cannot use the blocks that torch has cached, nor free them.
+  if (static_cast<int64_t>(free) < 2 * growth + kOverlapBytes) {
+    c10::cuda::CUDACachingAllocator::emptyCache();
+  }
+  settings.for_overlap = ledger_->options.optimize && room >= kOverlapBytes;
+  if (!settings.pool) settings.pool = Pool::make_private(seen.device);
+  return settings;
+}
+
+void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
+  const std::shared_ptr<Call> kept = seen->needs_tape ? call_.keep() : nullptr;
+  if (seen->needs_tape && !kept) {
+    refuse({Fallback::Kind::Eager,
+            Reason{"", "needs gradients", "", "Call it under torch::NoGradGuard or InferenceMode."},
+            {},
+            seen->watch});
+    return miss();
+  }
+  auto turn = CaptureTurn::try_take();
+  std::optional<RecorderSettings> settings = turn ? find_memory(*seen) : std::nullopt;
+  if (!settings) {
+    turn.reset();
+    release_dropped();
+    return call_.run();
+  }
+  Recorded recorded = record(call_, *seen, *ledger_, *std::move(turn), *settings);
+  const std::optional<Reason> reason = recorded.reason;
+  const bool once = recorded.once;
+  Variant variant{seen, recorded.program, nullptr};
+  if (recorded.tape) {
+    variant.pair = std::make_shared<Pair>(std::move(recorded), *settings, seen, ledger_, kept);
+  }
+  if (variant.program) launch(variant);
+  if (reason) {
+    const Fallback split{Fallback::Kind::Segments, reason, {}, {}};
+    refuse(split);
+    if (ledger_->options.strict) fall_back(split);
+  } else if (once) {
+    const std::lock_guard lock(site_.mutex);
+    Site::remove(
+        *entry_, [&](const Variant& v) { return v.seen == seen; }, dropped_);
+  } else {
+    keep(variant, settings->pool);
+  }
+}
+
+void Dispatch::keep(const Variant& variant, const std::shared_ptr<Pool>& pool) {
+  const c10::cuda::CUDAGuard device(pool->device());
+  if (ledger_->room() < 0) {
+    // A pool never shrinks, so the graphs that share it must go too.
+    variant.seen->bytes = pool->bytes();
+    pool->retire();
+    return drop_dead_variants();
+  }
+  if (!variant.pair && !variant.program->outputs.lends()) ledger_->share(pool);
+  {
+    const std::lock_guard lock(site_.mutex);
+    Site::remove(
+        *entry_, [&](auto& v) { return v.seen == variant.seen && !v.program; }, dropped_);
+    Site::add(*entry_, variant);
+    entry_->eager_calls = 0;
+    site_.family_of(call_.signature).captured = true;
+  }
+  const auto& attributes = ledger_->options.attributes;
+  const std::vector<bool> matched = Engine::matched_attributes(*variant.program->graph);
+  for (size_t i = 0; i < attributes.size() && !site_.segment; ++i) {
+    if (matched[i]) continue;
+    ledger_->explain(call_,
+                     {"", "has no node for the attribute filter " + attributes[i].first.str(), "",
+                      "cg.graphs(wrapper)[0].nodes() lists the names."});
+  }
+}
+
+void Dispatch::release_dropped() {
+  const bool toggled = std::ranges::any_of(dropped_, [](const Variant& variant) {
+    return variant.program && Engine::toggled(*variant.program->graph);
+  });
+  dropped_.clear();
+  if (toggled) {
+    call_.warn(ledger_->subject() +
+               " had to drop a graph with disabled nodes. The calls that it "
+               "served run in full until you disable the nodes of their new graph.");
+  }
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,90 @@
+#include "gradients.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+using torch::autograd::AutogradMeta;
+
+AutogradMeta& meta_of(const WeakTensor& leaf) {
+  return *static_cast<AutogradMeta*>(leaf._unsafe_get_target()->autograd_meta());
+}
+
+size_t hook_count(const AutogradMeta& meta) {
+  return meta.hooks_.size() + (meta.post_acc_grad_hooks_ ? 1 : 0);
+}
+
+bool is_usable(const at::Tensor& gradient) {
+  return gradient.defined() && is_plain(*gradient.unsafeGetTensorImpl());
+}
+
+}  // namespace
+
+Gradients::Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint) {
+  for (const WeakTensor& leaf : leaves) {
+    if (leaf.expired()) continue;
+    const AutogradMeta& meta = meta_of(leaf);
+    Slot& slot = slots_.emplace_back(Slot{leaf, meta.grad_, meta.grad_.defined(), std::nullopt, 0,
+                                          hook_count(meta), false, std::nullopt});
+    if (!is_usable(slot.original)) continue;
+    footprint.declare(extent_of(*slot.original.unsafeGetTensorImpl()));
+    slot.version_bumps = version_of(*slot.original.unsafeGetTensorImpl());
+  }
+}
+
+void Gradients::settle(const Footprint& footprint, bool always, Tensors& outputs) {
+  std::erase_if(slots_, [](const Slot& slot) { return slot.leaf.expired(); });
+  for (Slot& slot : slots_) {
+    if (is_usable(slot.original)) {
+      const c10::TensorImpl& original = *slot.original.unsafeGetTensorImpl();
+      const Touched touched = footprint.touched(extent_of(original));
+      if (touched.read || touched.written) slot.used = Placement::of(original);
+      slot.version_bumps = version_of(original) - slot.version_bumps;
+    }
+    const at::Tensor& now = meta_of(slot.leaf).grad_;
+    slot.changed = !now.is_same(slot.original);
+    if (slot.changed && now.defined()) {
+      slot.output = outputs.size();
+      outputs.push_back(now);
+    }
+    always |= slot.changed || slot.used;
+  }
+  if (!always) slots_.clear();
+}
+
+void Gradients::rewind() {
+  for (Slot& slot : slots_) {
+    if (!slot.leaf.expired()) meta_of(slot.leaf).grad_ = std::move(slot.original);
+  }
+}
+
+bool Gradients::hold() const {
+  return std::ranges::all_of(slots_, [](const Slot& slot) {
+    if (slot.leaf.expired()) return false;
+    const AutogradMeta& meta = meta_of(slot.leaf);
+    return meta.grad_.defined() == slot.defined && hook_count(meta) == slot.hooks &&
+           (!slot.used || slot.used->matches(*meta.grad_.unsafeGetTensorImpl()));
+  });
+}
+
+void Gradients::before_launch() const {
+  for (const Slot& slot : slots_) {
+    if (slot.changed && !slot.used) meta_of(slot.leaf).grad_.reset();
+  }
+}
+
+void Gradients::after_launch(at::TensorList outputs) const {
+  for (const Slot& slot : slots_) {
+    at::Tensor& gradient = meta_of(slot.leaf).grad_;
+    if (slot.used && slot.version_bumps > 0) {
+      const c10::TensorImpl& impl = *gradient.unsafeGetTensorImpl();
+      set_version(impl, version_of(impl) + 1);
+    }
+    if (slot.changed) gradient = slot.output ? outputs[*slot.output] : at::Tensor();
+  }
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "../graph/graph.h"
+#include "../graph/pool.h"
+#include "call.h"
+#include "graphed_options.h"
+#include "report.h"
+
+namespace cudagraph_ext::detail {
+
+/// A wrapper's options and books: its graphs, its memory, and what it has to tell the user.
+/// Autograd nodes share it, as they may outlive the wrapper.
+class Ledger {
+ public:
+  explicit Ledger(GraphedOptions options) : options(std::move(options)) {}
+
+  /// Keeps a reason, and warns the first time that its cause comes up.
+  void explain(Call& call, const Reason& reason);
+  void note(const std::string& text);
+  void enter(const std::string& module, const std::shared_ptr<Graph>& graph);
+
+  /// The live graphs, with their segments' modules.
+  [[nodiscard]] std::vector<std::pair<std::string, std::shared_ptr<Graph>>> graphs() const;
+  /// The bytes that `max_memory` still leaves on the current device. It may be negative.
+  [[nodiscard]] int64_t room() const;
+  [[nodiscard]] bool may_capture() const;
+
+  /// The pool of the graphs that leave nothing alive, if there is one that can take another.
+  [[nodiscard]] std::shared_ptr<Pool> shared_pool(c10::DeviceIndex device) const;
+  void share(const std::shared_ptr<Pool>& pool);
+
+  void fill(Report& report) const;
+  void clear();
+  /// "wrapper 'name'"
+  [[nodiscard]] std::string subject() const;
+
+  const GraphedOptions options;
+  std::atomic<bool> frozen = false;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::pair<std::string, std::weak_ptr<Graph>>> graphs_;
+  std::vector<std::weak_ptr<Pool>> shared_pools_;
+  std::vector<Reason> reasons_;
+  std::set<std::string> warned_;
+  std::vector<std::string> notes_;
+};
+
+/// "the call reads ... in 'encoder' at train.py:12. Keep ..."
+std::string sentence(const Reason& reason);
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,227 @@
+#include "observation.h"
+
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "../graph/options.h"
+#include "inputs.h"
+#include "tape.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// A replay costs about as much host time as one operator, and one with a tape as two.
+constexpr size_t kFewestOperators = 2;
+constexpr size_t kFewestOperatorsWithTape = 3;
+/// Copying this much takes the GPU about as long as the gap between two eager kernels.
+constexpr size_t kCopiedBytesPerOperator = size_t{1} << 20;
+
+const void* history_of(const at::Tensor& tensor) {
+  if (!tensor.requires_grad()) return nullptr;
+  return tensor.is_leaf() ? static_cast<const void*>(tensor.unsafeGetTensorImpl())
+                          : tensor.grad_fn().get();
+}
+
+Reason because(std::string cause, std::string remedy) {
+  return {"", std::move(cause), "", std::move(remedy)};
+}
+
+std::optional<Reason> audit_outside(const Outside& outside) {
+  for (const OutsideStorage& guard : outside.storages) {
+    if (guard.on_gpu) continue;
+    if (guard.written) {
+      return because("writes a tensor on the CPU (" + guard.user + ")",
+                     "Keep that tensor on the GPU; for an optimizer, use cg.capturable.");
+    }
+    if (!guard.contents) {
+      return because("reads a large tensor on the CPU (" + guard.user + ")",
+                     "Keep that tensor on the GPU.");
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Reason> audit_result(at::TensorList result, Tracer& tracer, const Follower& follower,
+                                   Observation& seen) {
+  for (const at::Tensor& tensor : result) {
+    if (!is_replayable(tensor)) {
+      return because("returns a sparse, nested, conjugated or subclassed tensor",
+                     "Return a dense tensor, and convert it outside the call.");
+    }
+    seen.needs_tape |= tensor.requires_grad() && !tensor.is_leaf() &&
+                       !leads_to(tensor, tracer.trace().spent_nodes);
+    tracer.allocations().forget(address(storage_data(tensor.storage())));
+  }
+  if (seen.needs_tape && (tracer.trace().ran_backward || follower.recomputes())) {
+    return because("runs a backward pass or a checkpoint, and leaves more of one to its caller",
+                   "Wrap the whole step, with its last backward pass.");
+  }
+  seen.leaves_alive = tracer.allocations().live_count() > 0;
+  return std::nullopt;
+}
+
+void learn_outside(Observation& seen, const Outside& outside) {
+  for (const OutsideStorage& guard : outside.storages) {
+    if (guard.written) seen.written.push_back(guard);
+  }
+  Tensors tensors;
+  for (const OutsideTensor& guard : outside.tensors) tensors.emplace_back(guard.tensor.lock());
+  for (at::Tensor& tensor : seen.watch->tensors()) tensors.push_back(std::move(tensor));
+  std::unordered_set<const c10::TensorImpl*> known;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || !tensor.requires_grad() || !tensor.is_leaf()) continue;
+    if (known.insert(tensor.unsafeGetTensorImpl()).second) {
+      seen.leaves.emplace_back(tensor.getIntrusivePtr());
+    }
+  }
+}
+
+/// A model and its inputs may be on a GPU though every kernel is one that no operator launches.
+std::optional<c10::DeviceIndex> device_of(Call& call, Tracer& tracer) {
+  if (tracer.trace().device) return tracer.trace().device;
+  if (tracer.allocations().total_count() == 0) return std::nullopt;
+  const auto* input = std::ranges::find_if(call.inputs, [](auto& t) { return t.is_cuda(); });
+  return input != call.inputs.end() ? input->get_device() : c10::cuda::current_device();
+}
+
+std::optional<Fallback> weigh_segment(Tracer& tracer, const Observation& seen, size_t input_bytes,
+                                      at::TensorList result) {
+  // One operator may be many kernels, as an RNN is; then it allocates a lot.
+  const size_t size = std::max(tracer.trace().launches, tracer.allocations().total_count() / 3);
+  if (size < (seen.needs_tape ? kFewestOperatorsWithTape : kFewestOperators)) {
+    return Fallback{Fallback::Kind::TooSmall, {}, {}, {}};
+  }
+  size_t bytes = input_bytes;
+  for (const at::Tensor& tensor : result) bytes += tensor.storage().nbytes();
+  if (bytes <= size * kCopiedBytesPerOperator) return std::nullopt;
+  return Fallback{Fallback::Kind::Eager,
+                  {},
+                  "Pieces that would spend more on copying their inputs "
+                  "and results than they save run eagerly.",
+                  {}};
+}
+
+}  // namespace
+
+InputState::InputState(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    states_.emplace_back(Placement::of(*tensor.unsafeGetTensorImpl()), history_of(tensor));
+  }
+}
+
+bool InputState::holds(at::TensorList tensors) const {
+  return std::ranges::equal(states_, tensors, [](const auto& state, const at::Tensor& tensor) {
+    return state.first.matches(*tensor.unsafeGetTensorImpl()) && state.second == history_of(tensor);
+  });
+}
+
+Reason changed_state(Watch& watch) {
+  Reason reason = watch.difference();
+  reason.cause = "changes " + reason.cause;
+  reason.remedy =
+      "Return the value instead, keep it in a tensor that is changed in place, or "
+      "change it outside the call.";
+  return reason;
+}
+
+std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
+                            Tracer& tracer) {
+  if (call.changed_arguments()) {
+    return because("changes a list, dict or dataclass among its arguments",
+                   "Return the new values instead.");
+  }
+  if (!before.holds(tensors)) {
+    return because("changes the shape, storage or autograd history of an input in place",
+                   "Use the out-of-place operator, or change the input before the call.");
+  }
+  if (tracer.trace().ran_backward && std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
+    return because("runs a backward pass that may reach an input",
+                   "Pass the input detached, and make a copy inside the call that requires grad.");
+  }
+  return audit_outside(tracer.footprint().outside());
+}
+
+Verdict observe(Call& call, ObservationSettings settings) {
+  const std::shared_ptr<Watch> before = call.watch();
+  const InputState input_state(call.inputs);
+  const Inputs inputs(call.inputs);
+  const std::unique_ptr<Follower> follower = call.follow();
+  std::optional<Tracing> tracing;
+  try {
+    tracing.emplace(follower.get());
+  } catch (const c10::Error&) {
+    follower->finish();
+    call.run();
+    return Fallback{
+        Fallback::Kind::Eager,
+        because("cannot be traced under this CUDA allocator",
+                "Use torch's native allocator: remove `backend` from PYTORCH_ALLOC_CONF."),
+        {},
+        {}};
+  }
+  Tracer& tracer = **tracing;
+  for (const Extent extent : inputs.extents(call.inputs)) tracer.footprint().declare(extent);
+  follower->on_objection = [&](Reason reason) { tracer.object(std::move(reason)); };
+  call.run();
+  follower->finish();
+  tracing->stop();
+
+  const Trace& trace = tracer.trace();
+  if (follower->aside() != nullptr)
+    return Fallback{Fallback::Kind::Eager, {}, follower->aside(), {}};
+  if (follower->disturbed()) return Unsettled{};
+  const auto device = device_of(call, tracer);
+  if (!device) {
+    return Fallback{settings.segment ? Fallback::Kind::TooSmall : Fallback::Kind::Eager,
+                    {},
+                    settings.segment ? "" : "Calls that use no GPU are passed to the target.",
+                    {}};
+  }
+  if (trace.several_devices && !current_options().enable_multi_device) {
+    return Fallback{
+        Fallback::Kind::Eager,
+        because("uses more than one GPU",
+                "Set cg.configure(enable_multi_device=True) to replay each GPU's modules."),
+        {},
+        {}};
+  }
+  const bool changed = before->check(call) != Match::Holds;
+  auto seen = std::make_shared<Observation>();
+  seen->watch = changed || follower->found_new_code() ? call.watch() : before;
+  if (seen->watch->warming_up()) return Unsettled{true};
+  if (changed && !settings.warm) return Unsettled{};
+
+  // A call that asks whether it is captured may not move data when it is.
+  seen->asked_if_capturing = follower->asked_if_capturing();
+  seen->may_leave = trace.objection && !trace.firm_objection && seen->asked_if_capturing;
+  std::optional<Reason> reason = seen->watch->objection();
+  if (!reason && std::ranges::any_of(call.inputs, [](auto& t) { return !t.is_cuda(); })) {
+    reason = because("is given a tensor that is not on a GPU",
+                     "Move the tensor to the GPU before the call, or pass a Python number.");
+  }
+  if (!reason && !seen->may_leave) reason = trace.objection;
+  if (!reason && changed) reason = changed_state(*before);
+  if (!reason) reason = audit(call, call.inputs, input_state, tracer);
+  Tensors result;
+  try {
+    if (!reason) result = call.result_tensors(*seen->watch);
+  } catch (const Refusal& refusal) {
+    reason = refusal.reason;
+  }
+  if (!reason) reason = audit_result(result, tracer, *follower, *seen);
+  if (reason) {
+    return Fallback{Fallback::Kind::Segments, reason, {}, changed ? nullptr : seen->watch};
+  }
+  if (settings.segment) {
+    if (auto fallback = weigh_segment(tracer, *seen, inputs.bytes(), result)) return *fallback;
+  }
+  seen->fingerprint = trace.fingerprint;
+  seen->device = *device;
+  seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
+  learn_outside(*seen, tracer.footprint().outside());
+  return seen;
+}
+
+}  // namespace cudagraph_ext::detail

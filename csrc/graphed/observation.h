@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "../trace/tracer.h"
+#include "call.h"
+
+namespace cudagraph_ext::detail {
+
+/// What an eager call showed of a call that can be captured.
+struct Observation {
+  std::shared_ptr<Watch> watch;
+  std::optional<uint64_t> fingerprint;
+  c10::DeviceIndex device = 0;
+  std::vector<WeakTensor> leaves;       ///< The outside tensors that may have a `.grad`.
+  std::vector<OutsideStorage> written;  ///< Outside memory that it writes.
+  bool asked_if_capturing = false;
+  bool may_leave = false;     ///< It moved data between the GPU and the CPU, as a capture cannot.
+  bool leaves_alive = false;  ///< Something that it allocated, beside its result, outlived it.
+  bool needs_tape = false;
+
+  // What later calls add.
+  std::atomic<size_t> bytes = 0;  ///< The size of a pool that holds it, as far as is known.
+  std::atomic<bool> backward_refused = false;
+  std::atomic<bool> differentiated_twice = false;
+};
+
+/// Why a signature is not captured, and what is done instead.
+struct Fallback {
+  enum class Kind : uint8_t { Segments, Eager, TooSmall };
+
+  Kind kind = Kind::Segments;
+  std::optional<Reason> reason;
+  std::string note;
+  /// While this holds, another try would end the same way.
+  std::shared_ptr<Watch> watch;
+};
+
+/// The call said nothing yet about the ones to come.
+struct Unsettled {
+  bool warming_up = false;
+};
+
+using Verdict = std::variant<std::shared_ptr<Observation>, Fallback, Unsettled>;
+
+struct ObservationSettings {
+  bool segment = false;
+  /// Whether a call like it has run before, so that a change of state is no lazy set-up.
+  bool warm = true;
+};
+
+/// Makes the call eagerly, under a trace.
+Verdict observe(Call& call, ObservationSettings settings);
+
+/// The layouts and flags of a call's inputs, which a graph cannot change for its caller.
+class InputState {
+ public:
+  explicit InputState(at::TensorList tensors);
+  [[nodiscard]] bool holds(at::TensorList tensors) const;
+
+ private:
+  std::vector<std::pair<Placement, const void*>> states_;
+};
+
+/// What stands against capturing a call that has just run on `tensors`, beside the trace's own
+/// objection. Both an observation and a capture must pass this.
+std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
+                            Tracer& tracer);
+
+/// Why a call that changed what `watch` watches cannot be captured.
+Reason changed_state(Watch& watch);
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,140 @@
+#include "outputs.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace cudagraph_ext::detail {
+
+Outputs::Outputs(at::TensorList tensors, size_t first_lent, at::TensorList staged,
+                 const Inputs& inputs, Tracer& tracer, bool copy_outside) {
+  Allocations& allocations = tracer.allocations();
+  const Footprint& footprint = tracer.footprint();
+  std::unordered_map<const c10::TensorImpl*, uint32_t> seen;
+  std::unordered_map<const c10::StorageImpl*, uint32_t> first_in;
+  for (uint32_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    Output& output = tensors_.emplace_back();
+    if (!tensor.defined()) continue;
+    const c10::Storage& storage = tensor.storage();
+    output.placement = Placement::of(*tensor.unsafeGetTensorImpl());
+    output.inference = tensor.is_inference();
+    const auto input = std::ranges::find_if(staged, [&](auto& t) { return t.is_same(tensor); });
+    const auto span =
+        std::ranges::find(inputs.spans(), storage.unsafeGetStorageImpl(), &Inputs::Span::storage);
+    const bool made = storage.nbytes() == 0 || first_in.contains(storage.unsafeGetStorageImpl()) ||
+                      allocations.find(address(storage_data(storage))).bytes() > 0;
+    if (const auto [first, fresh] = seen.emplace(tensor.unsafeGetTensorImpl(), i); !fresh) {
+      output.kind = Kind::Repeated;
+      output.index = first->second;
+    } else if (input != staged.end()) {
+      output.kind = Kind::Input;
+      output.index = input - staged.begin();
+    } else if (span != inputs.spans().end()) {
+      output.kind = Kind::InputView;
+      output.index = span->leader;
+      output.bytes_in = output.placement.offset * static_cast<int64_t>(tensor.itemsize()) -
+                        static_cast<int64_t>(span->address - address(storage_data(storage)));
+    } else if (!tensor.is_cuda() || !(made || copy_outside)) {
+      output.kind = !footprint.is_made(tensor)          ? Kind::Kept
+                    : footprint.is_made_on_cpu(storage) ? Kind::CpuConstant
+                                                        : Kind::KeptView;
+      output.kept = tensor;
+    } else {
+      const auto [first, fresh] = first_in.emplace(storage.unsafeGetStorageImpl(), i);
+      if (fresh) buffers_.push_back({storage_data(storage), storage.nbytes(), {}});
+      output.kind = Kind::New;
+      output.sibling = first->second;
+      output.index = fresh ? buffers_.size() - 1 : tensors_[first->second].index;
+      if (i >= first_lent && made && storage.nbytes() > 0) {
+        buffers_[output.index].lent = storage;
+        allocations.forget(address(storage_data(storage)));
+        lends_ = true;
+      }
+    }
+  }
+}
+
+Outputs::Storages Outputs::allocate(Copies& copies) const {
+  Storages storages;
+  for (const Buffer& buffer : buffers_) {
+    if (buffer.lent) {
+      storages.push_back(buffer.lent);
+      continue;
+    }
+    const c10::Storage& fresh = storages.emplace_back(allocate_storage(buffer.bytes));
+    if (buffer.bytes > 0) copies.push_back({buffer.address, fresh.mutable_data(), buffer.bytes});
+  }
+  return storages;
+}
+
+Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
+  Tensors built;
+  built.reserve(tensors_.size());
+  for (const Output& output : tensors_) {
+    const Placement& placement = output.placement;
+    switch (output.kind) {
+      case Kind::New:
+        built.push_back(
+            make_tensor(storages[output.index], placement, placement.offset, output.inference,
+                        output.sibling < built.size() ? &built[output.sibling] : nullptr));
+        break;
+      case Kind::Repeated:
+        built.push_back(at::Tensor(built[output.index]));
+        break;
+      case Kind::Input:
+        built.push_back(inputs[output.index]);
+        break;
+      case Kind::InputView: {
+        const at::Tensor& base = inputs[output.index];
+        const int64_t bytes = base.storage_offset() * base.element_size() + output.bytes_in;
+        built.push_back(make_tensor(base.storage(), placement,
+                                    bytes / static_cast<int64_t>(placement.dtype.itemsize()),
+                                    output.inference, &base));
+        break;
+      }
+      case Kind::Kept:
+        built.push_back(output.kept);
+        break;
+      case Kind::KeptView:
+        built.push_back(output.kept.detach());
+        break;
+      case Kind::CpuConstant:
+        built.push_back(output.kept.clone());
+        break;
+    }
+  }
+  return built;
+}
+
+void Outputs::reclaim(Pool& pool, cudaStream_t stream) {
+  for (Buffer& buffer : buffers_) {
+    if (!buffer.lent || buffer.lent.use_count() == 1) continue;
+    c10::Storage other = allocate_storage(buffer.bytes);
+    {
+      const auto turn = pool.take_turn(stream);
+      check(cudaMemcpyAsync(other.mutable_data(), buffer.address, buffer.bytes,
+                            cudaMemcpyDeviceToDevice, stream),
+            "move a gradient out of graph memory");
+    }
+    // Every view of the caller's follows its storage to the new address.
+    std::swap(other.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks(),
+              buffer.lent.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks());
+    buffer.lent = std::move(other);
+  }
+}
+
+bool Outputs::is_passed_through(size_t index) const {
+  const Output& output = tensors_[index];
+  return output.kind == Kind::Input || output.kind == Kind::Kept || output.kind == Kind::Repeated;
+}
+
+std::vector<Access> Outputs::reads() const {
+  std::vector<Access> reads;
+  for (const Buffer& buffer : buffers_) {
+    const uintptr_t begin = address(buffer.address);
+    if (buffer.bytes > 0) reads.push_back({begin, begin + buffer.bytes, Use::Read});
+  }
+  return reads;
+}
+
+}  // namespace cudagraph_ext::detail

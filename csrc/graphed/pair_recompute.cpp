@@ -1,0 +1,127 @@
+// A gradient that is itself differentiated needs a tape that leads to the caller's tensors, so
+// that one forward call is made again, eagerly, from the state in which it was first made.
+
+#include <ATen/autocast_mode.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <map>
+
+#include "pair.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+
+/// While it lives, the buffers and generators that a forward call advanced are as they were before.
+class Rewind {
+ public:
+  Rewind(const Program& program, const ForwardCall& forward) : program_(program) {
+    for (const Copy& backup : program.backups) {
+      const c10::Storage& present = present_.emplace_back(allocate_storage(backup.value));
+      check(copy(present.mutable_data(), backup.from, backup.value), "save a buffer");
+      check(copy(backup.from, backup.to, backup.value), "rewind a buffer");
+    }
+    const Draws& draws = program.recording().draws;
+    for (size_t i = 0; i < draws.size(); ++i) {
+      positions_.push_back(Position::of(draws[i].generator));
+      forward.positions[i].restore(draws[i].generator);
+    }
+  }
+
+  ~Rewind() {
+    for (size_t i = 0; i < present_.size(); ++i) {
+      copy(program_.backups[i].from, present_[i].data(), present_[i].nbytes());
+    }
+    for (size_t i = 0; i < positions_.size(); ++i) {
+      positions_[i].restore(program_.recording().draws[i].generator);
+    }
+  }
+
+  Rewind(const Rewind&) = delete;
+  Rewind& operator=(const Rewind&) = delete;
+
+ private:
+  static cudaError_t copy(const void* to, const void* from, size_t bytes) {
+    return cudaMemcpyAsync(const_cast<void*>(to), from, bytes, cudaMemcpyDeviceToDevice,
+                           c10::cuda::getCurrentCUDAStream());
+  }
+
+  const Program& program_;
+  std::vector<c10::Storage> present_;
+  std::vector<Position> positions_;
+};
+
+}  // namespace
+
+Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
+                        const std::vector<bool>& needed) {
+  seen_->differentiated_twice = true;
+  bool unchanged = seen_->watch->check(*kept_) == Match::Holds &&
+                   program_->recording().outside.holds() &&
+                   forward.outside_versions == tape_->versions() &&
+                   std::ranges::none_of(program_->inputs.spans(), &Inputs::Span::written);
+  for (size_t i = 0; i < forward.inputs.size(); ++i) {
+    unchanged &= forward.input_versions[i] == version_of(*forward.inputs[i].unsafeGetTensorImpl());
+  }
+  if (!unchanged) {
+    throw GraphError(ledger_->subject() +
+                     ": cannot differentiate with create_graph=True, because an input, a weight or "
+                     "the module's state has changed since the forward call. Later calls of this "
+                     "kind run eagerly; call cg.unwrap(wrapper) for them from the start.");
+  }
+
+  const c10::cuda::CUDAGuard device(settings_.pool->device());
+  // Each input gets a view, at which the pass stops: what lies behind it is the caller's to run.
+  Tensors inputs = forward.inputs;
+  std::map<c10::TensorImpl*, at::Tensor> views;
+  for (at::Tensor& input : inputs) {
+    if (!input.requires_grad()) continue;
+    input = views.try_emplace(input.unsafeGetTensorImpl(), input.view_as(input)).first->second;
+  }
+  const Rewind rewind(*program_, forward);
+  Tensors outputs;
+  {
+    const bool was_enabled = at::autocast::is_autocast_enabled(at::kCUDA);
+    const at::ScalarType old_dtype = at::autocast::get_autocast_dtype(at::kCUDA);
+    const auto restore = c10::make_scope_exit([&] {
+      at::autocast::set_autocast_enabled(at::kCUDA, was_enabled);
+      at::autocast::set_autocast_dtype(at::kCUDA, old_dtype);
+      at::autocast::clear_cache();
+    });
+    at::autocast::set_autocast_enabled(at::kCUDA, autocast_.has_value());
+    at::autocast::set_autocast_dtype(at::kCUDA, autocast_.value_or(old_dtype));
+    kept_->run_with(inputs);
+    outputs = kept_->take_result(*seen_->watch).tensors;
+  }
+
+  autograd::edge_list roots;
+  for (const size_t index : tape_->differentiable()) {
+    roots.push_back(autograd::impl::gradient_edge(outputs[index]));
+  }
+  autograd::edge_list ends;
+  std::vector<size_t> exit_of_end;
+  for (size_t i = 0; i < needed.size(); ++i) {
+    const Tape::Exit& exit = tape_->exits()[i];
+    const autograd::Edge end = autograd::impl::gradient_edge(
+        exit.input ? inputs[*exit.input] : at::Tensor(exit.leaf->lock()));
+    if (!needed[i] || std::ranges::find(ends, end) != ends.end()) continue;
+    ends.push_back(end);
+    exit_of_end.push_back(i);
+  }
+  std::vector<autograd::Edge> behind;
+  for (const auto& [_, view] : views)
+    behind.push_back(std::exchange(view.grad_fn()->next_edges()[0], {}));
+  const auto rejoin = c10::make_scope_exit([&] {
+    auto edge = behind.begin();
+    for (const auto& [_, view] : views) view.grad_fn()->next_edges()[0] = *edge++;
+  });
+  Tensors found = differentiate(roots, gradients, ends, true);
+  Tensors all(needed.size());
+  for (size_t i = 0; i < found.size(); ++i) all[exit_of_end[i]] = std::move(found[i]);
+  return all;
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,77 @@
+#include "site.h"
+
+#include <algorithm>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+constexpr size_t kMaxFamilies = 1024;
+
+}  // namespace
+
+std::shared_ptr<Entry> Site::find(const Signature& signature) const {
+  for (auto [at, end] = entries.equal_range(signature.hash()); at != end; ++at) {
+    if (at->second->signature == signature) return at->second;
+  }
+  return nullptr;
+}
+
+Family& Site::family_of(const Signature& signature) {
+  if (families.size() > kMaxFamilies) families.clear();
+  return families[signature.family()];
+}
+
+size_t Site::size() const {
+  size_t places = 0;
+  for (const auto& [_, entry] : entries) {
+    const Variants& variants = *entry->variants;
+    // The pairs of one variant share its observation.
+    const auto distinct = std::ranges::count_if(variants, [&](const Variant& variant) {
+      return &*std::ranges::find(variants, variant.seen, &Variant::seen) == &variant;
+    });
+    places += std::max<size_t>(1, distinct);
+  }
+  return places;
+}
+
+std::shared_ptr<Entry> Site::admit(const Signature& signature, size_t limit, Variants& dropped) {
+  if (size() >= limit && !displace(signature, false, dropped)) return nullptr;
+  auto entry = std::make_shared<Entry>();
+  entry->signature = signature;
+  entries.emplace(signature.hash(), entry);
+  return entry;
+}
+
+bool Site::displace(const Signature& signature, bool with_graphs, Variants& dropped) {
+  auto least = entries.end();
+  uint32_t least_uses = 0;
+  for (auto at = entries.begin(); at != entries.end(); ++at) {
+    const auto has_program = [](const Variant& variant) { return variant.program != nullptr; };
+    if (at->first == signature.hash()) continue;
+    if (with_graphs && std::ranges::none_of(*at->second->variants, has_program)) continue;
+    const uint32_t uses = popularity.peek(at->first);
+    if (least == entries.end() || uses < least_uses)
+      std::tie(least, least_uses) = std::pair(at, uses);
+  }
+  if (least == entries.end() || !displaces(popularity.peek(signature.hash()), least_uses)) {
+    return false;
+  }
+  Entry& entry = *least->second;
+  remove(
+      entry, [](const Variant&) { return true; }, dropped);
+  if (entry.fallback && entry.fallback->watch) {
+    // Its watch, too, must die outside the lock.
+    dropped.emplace_back().seen = std::make_shared<Observation>();
+    dropped.back().seen->watch = entry.fallback->watch;
+  }
+  entries.erase(least);
+  return true;
+}
+
+void Site::add(Entry& entry, Variant variant) {
+  auto variants = std::make_shared<Variants>(*entry.variants);
+  variants->push_back(std::move(variant));
+  entry.variants = std::move(variants);
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,207 @@
+#include "tape.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "call.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::Edge;
+using autograd::Node;
+
+/// Beyond this many uses of an input, a gradient for each would cost too much memory.
+constexpr size_t kMaxSeparateUses = 16;
+
+struct Passage : Node {
+  autograd::variable_list apply(autograd::variable_list&& gradients) override {
+    return std::move(gradients);
+  }
+};
+
+Edge make_sink(const at::Tensor& like) {
+  auto sink = compat::make_node<Passage>();
+  sink->add_input_metadata(like);
+  return {std::move(sink), 0};
+}
+
+/// Calls `visit` once for each node behind `roots`, and goes on behind it if that returns true.
+template <class Visit>
+void walk(const autograd::edge_list& roots, Visit visit) {
+  std::unordered_set<Node*> seen;
+  std::vector<Node*> open;
+  const auto reach = [&](const autograd::edge_list& edges) {
+    for (const Edge& edge : edges) {
+      if (edge.is_valid() && seen.insert(edge.function.get()).second) {
+        open.push_back(edge.function.get());
+      }
+    }
+  };
+  reach(roots);
+  while (!open.empty()) {
+    Node* node = open.back();
+    open.pop_back();
+    if (visit(*node)) reach(node->next_edges());
+  }
+}
+
+[[noreturn]] void refuse(std::string cause, std::string remedy) {
+  throw Refusal{{"", std::move(cause), "", std::move(remedy)}};
+}
+
+}  // namespace
+
+void connect(at::TensorList staged, at::TensorList real) {
+  for (size_t i = 0; i < real.size(); ++i) {
+    if (!real[i].requires_grad() || staged[i].requires_grad()) continue;
+    auto passage = compat::make_node<Passage>();
+    passage->add_next_edge(autograd::impl::gradient_edge(real[i]));
+    passage->add_input_metadata(staged[i]);
+    autograd::impl::set_gradient_edge(staged[i], {std::move(passage), 0});
+  }
+}
+
+bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spent) {
+  bool found = false;
+  walk({autograd::impl::gradient_edge(tensor)}, [&](const Node& node) {
+    found |= spent.contains(node.sequence_nr());
+    return !found;
+  });
+  return found;
+}
+
+Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::TensorList staged,
+           const Outside& outside, uint64_t first_sequence_number)
+    : differentiable_(std::move(differentiable)) {
+  for (const size_t index : differentiable_) {
+    roots_.push_back(autograd::impl::gradient_edge(outputs[index]));
+  }
+  std::unordered_map<const Node*, size_t> input_of;
+  for (size_t i = 0; i < staged.size(); ++i) {
+    if (staged[i].requires_grad()) input_of.emplace(staged[i].grad_fn().get(), i);
+  }
+  std::unordered_set<const c10::TensorImpl*> known;
+  for (const OutsideTensor& guard : outside.tensors)
+    known.insert(guard.tensor._unsafe_get_target());
+  const auto leaf_of = [](const Node* node) {
+    return dynamic_cast<const autograd::AccumulateGrad*>(node);
+  };
+
+  std::vector<Crossing> found;
+  std::unordered_map<const Node*, size_t> uses;
+  walk(roots_, [&](Node& node) {
+    if (input_of.contains(&node) || leaf_of(&node) != nullptr) return false;
+    if (node.sequence_nr() < first_sequence_number) {
+      refuse("uses a tensor that has autograd history from before the call",
+             "Pass that tensor as an argument, or compute it inside the call.");
+    }
+    if (node.name() == "CompiledFunctionBackward") {
+      refuse("is compiled and needs gradients",
+             "Wrap the whole step, with its backward pass, instead of the compiled module.");
+    }
+    for (size_t i = 0; i < node.num_outputs(); ++i) {
+      const Node* next = node.next_edge(i).function.get();
+      if (!input_of.contains(next) && leaf_of(next) == nullptr) continue;
+      found.push_back({&node, i, 0});
+      ++uses[next];
+    }
+    return true;
+  });
+  std::ranges::sort(found, {}, [](const Crossing& crossing) {
+    return std::pair(~crossing.from->sequence_nr(), crossing.edge);
+  });
+
+  std::unordered_map<const Node*, size_t> shared_exit;
+  for (Crossing crossing : found) {
+    const Node* next = crossing.from->next_edge(crossing.edge).function.get();
+    const auto* leaf = leaf_of(next);
+    if (leaf != nullptr && !known.contains(leaf->variable.unsafeGetTensorImpl())) {
+      refuse("makes a new tensor that requires gradients",
+             "Make it outside the call, as a parameter or an argument.");
+    }
+    const bool separate = leaf == nullptr && uses[next] <= kMaxSeparateUses;
+    crossing.exit =
+        separate ? exits_.size() : shared_exit.emplace(next, exits_.size()).first->second;
+    if (crossing.exit == exits_.size() && leaf != nullptr) {
+      exits_.push_back(
+          {{}, WeakTensor(leaf->variable.getIntrusivePtr()), make_sink(leaf->variable)});
+    } else if (crossing.exit == exits_.size()) {
+      exits_.push_back({input_of[next], {}, make_sink(staged[input_of[next]])});
+    }
+    crossings_.push_back(crossing);
+  }
+}
+
+void Tape::cut(const Outside& outside) {
+  for (const OutsideTensor& guard : outside.tensors) {
+    const uint32_t version = version_of(*guard.tensor._unsafe_get_target());
+    saved_.push_back({guard.tensor, version, version != guard.version});
+  }
+  for (const Crossing& crossing : std::exchange(crossings_, {})) {
+    crossing.from->next_edges()[crossing.edge] = exits_[crossing.exit].sink;
+  }
+}
+
+std::vector<uint32_t> Tape::versions() const {
+  std::vector<uint32_t> versions;
+  versions.reserve(saved_.size());
+  for (const Saved& saved : saved_) {
+    const bool counts = !saved.written && !saved.tensor.expired();
+    versions.push_back(counts ? version_of(*saved.tensor._unsafe_get_target()) : 0);
+  }
+  return versions;
+}
+
+Tensors Tape::run(at::TensorList gradients, const std::vector<bool>& needed,
+                  const std::vector<uint32_t>& versions) const {
+  // The tape remembers the versions of its capture, and every optimizer step has moved them on.
+  // For the length of the pass they count from there.
+  const std::vector<uint32_t> now = this->versions();
+  std::vector<std::tuple<at::Tensor, uint32_t, uint32_t>> shifts;
+  for (size_t i = 0; i < saved_.size(); ++i) {
+    const at::Tensor tensor(saved_[i].tensor.lock());
+    if (!tensor.defined()) continue;
+    shifts.emplace_back(tensor, version_of(*tensor.unsafeGetTensorImpl()),
+                        saved_[i].version + now[i] - versions[i]);
+  }
+  for (const auto& [tensor, real, shown] : shifts)
+    set_version(*tensor.unsafeGetTensorImpl(), shown);
+  const auto restore = c10::make_scope_exit([&] {
+    for (const auto& [tensor, real, shown] : shifts)
+      set_version(*tensor.unsafeGetTensorImpl(), real);
+  });
+
+  autograd::edge_list ends;
+  for (size_t i = 0; i < exits_.size(); ++i) {
+    if (needed[i]) ends.push_back(exits_[i].sink);
+  }
+  Tensors found = differentiate(roots_, gradients, ends, false);
+  Tensors all(exits_.size());
+  for (size_t i = 0, next = 0; i < exits_.size(); ++i) {
+    if (needed[i]) all[i] = std::move(found[next++]);
+  }
+  return all;
+}
+
+Tensors differentiate(const autograd::edge_list& roots, at::TensorList gradients,
+                      const autograd::edge_list& ends, bool create_graph) {
+  autograd::edge_list given_roots;
+  autograd::variable_list given;
+  for (size_t i = 0; i < roots.size(); ++i) {
+    if (!gradients[i].defined()) continue;
+    given_roots.push_back(roots[i]);
+    given.push_back(gradients[i]);
+  }
+  if (given.empty() || ends.empty()) return Tensors(ends.size());
+  auto found = autograd::Engine::get_default_engine().execute(given_roots, given, true,
+                                                              create_graph, false, ends);
+  return {std::make_move_iterator(found.begin()), std::make_move_iterator(found.end())};
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <torch/csrc/autograd/edge.h>
+
+#include <unordered_set>
+#include <vector>
+
+#include "../trace/torch_compat.h"
+#include "tensors.h"
+
+namespace cudagraph_ext::detail {
+
+/// Gives each stand-in the autograd history of its real input, through a node that passes
+/// gradients on. If the capture is given up, gradients flow as if the real inputs had been used.
+void connect(at::TensorList staged, at::TensorList real);
+
+/// Whether a backward pass from `tensor` would meet one of the `spent` nodes.
+bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spent);
+
+/// The autograd graph of a captured forward call, cut loose from all that is outside it. Running
+/// it fires no hook of a parameter or an input, and keeps its saved tensors.
+class Tape {
+ public:
+  /// Where a gradient leaves the tape. An input has one exit for each use, in the order in which
+  /// autograd would reach them, so that they are summed with its other gradients as in eager.
+  struct Exit {
+    std::optional<size_t> input;
+    std::optional<WeakTensor> leaf;
+    torch::autograd::Edge sink;
+  };
+
+  /// Follows the `differentiable` ones of `outputs` back to the stand-ins and the outside leaves.
+  /// Throws Refusal if they lead anywhere else. Nothing changes until `cut`.
+  Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::TensorList staged,
+       const Outside& outside, uint64_t first_sequence_number);
+  /// Also notes the versions of the outside tensors, some of which the tape has saved.
+  void cut(const Outside& outside);
+
+  /// Returns a gradient for each exit, undefined where it is not `needed` or there is none.
+  /// `gradients` has one for each differentiable output, and some may be undefined.
+  /// `versions` are from the forward call that is being differentiated; if a saved tensor has
+  /// changed since then, autograd raises its usual error.
+  [[nodiscard]] Tensors run(at::TensorList gradients, const std::vector<bool>& needed,
+                            const std::vector<uint32_t>& versions) const;
+  /// The present versions of the outside tensors that the call does not itself write.
+  [[nodiscard]] std::vector<uint32_t> versions() const;
+
+  [[nodiscard]] const std::vector<size_t>& differentiable() const { return differentiable_; }
+  [[nodiscard]] const std::vector<Exit>& exits() const { return exits_; }
+
+ private:
+  struct Crossing {
+    torch::autograd::Node* from;
+    size_t edge;
+    size_t exit;
+  };
+
+  struct Saved {
+    WeakTensor tensor;
+    uint32_t version;
+    bool written;
+  };
+
+  std::vector<size_t> differentiable_;
+  torch::autograd::edge_list roots_;
+  std::vector<Exit> exits_;
+  std::vector<Crossing> crossings_;
+  std::vector<Saved> saved_;
+};
+
+/// Runs autograd from the `roots` that have a gradient to `ends`, and keeps the graph.
+Tensors differentiate(const torch::autograd::edge_list& roots, at::TensorList gradients,
+                      const torch::autograd::edge_list& ends, bool create_graph);
+
+}  // namespace cudagraph_ext::detail

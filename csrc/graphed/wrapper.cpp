@@ -1,0 +1,172 @@
+#include "wrapper.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+
+#include "../graph/options.h"
+#include "dispatch.h"
+
+namespace cudagraph_ext {
+
+void GraphedOptions::validate() const {
+  const auto require = [](const char* name, int64_t value, int64_t least) {
+    if (value >= least) return;
+    throw std::invalid_argument(c10::str(name, " must be at least ", least, ", not ", value, "."));
+  };
+  require("warmup", warmup, 1);
+  require("max_graphs", max_graphs, 1);
+  require("max_memory", max_memory.value_or(0), 0);
+}
+
+namespace detail {
+namespace {
+
+/// Whether the innermost wrapped call on this thread has launched a graph.
+thread_local bool launched = false;
+
+bool has_tangent(const at::Tensor& tensor) {
+  const auto* meta =
+      static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  return meta != nullptr && meta->fw_grad_ && !meta->fw_grad_->empty();
+}
+
+/// Why this call must be left to whatever else is going on, if it must.
+const char* why_aside(const Call& call) {
+  if (call.aside != nullptr) return call.aside;
+  if (!current_options().enable_cuda_graphs) return "It stepped aside: enable_cuda_graphs is off.";
+  if (Tracer::current() != nullptr) return "It stepped aside inside another wrapper or a capture.";
+  constexpr c10::DispatchKeySet kTransforms{c10::DispatchKey::Python, c10::DispatchKey::PreDispatch,
+                                            c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                            c10::DispatchKey::Functionalize,
+                                            c10::DispatchKey::Tracer};
+  if (c10::impl::tls_local_dispatch_key_set().included_.has_any(kTransforms) ||
+      std::ranges::any_of(call.inputs, has_tangent)) {
+    return "It stepped aside under a dispatch mode, a transform or a tracer.";
+  }
+  if (c10::GradMode::is_enabled() && (at::SavedTensorDefaultHooks::get_hooks().has_value() ||
+                                      torch::autograd::AnomalyMode::is_enabled())) {
+    return "It stepped aside under checkpointing, saved-tensor hooks or anomaly detection.";
+  }
+  if (!std::ranges::all_of(call.inputs, is_replayable)) {
+    return "It stepped aside for a sparse, nested, conjugated or subclassed input.";
+  }
+  if (!c10::cuda::CUDACachingAllocator::get()->initialized()) {
+    return "Calls that use no GPU are passed to the target.";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Wrapper::Wrapper(GraphedOptions options)
+    : ledger_(std::make_shared<Ledger>(std::move(options))),
+      root_(std::make_shared<Site>("", false)) {
+  ledger_->options.validate();
+}
+
+// A backward pass that outlives the wrapper must not start a capture.
+Wrapper::~Wrapper() { freeze(); }
+
+void Wrapper::call(Call& call) {
+  calls_.fetch_add(1, std::memory_order_relaxed);
+  const bool outer = std::exchange(launched, false);
+  const auto count = c10::make_scope_exit([&] {
+    if (std::exchange(launched, outer)) replays_.fetch_add(1, std::memory_order_relaxed);
+  });
+  call_segment(*root_, call);
+}
+
+void Wrapper::call_segment(Site& site, Call& call) {
+  const char* aside = why_aside(call);
+  // A forked child may call a wrapper on the CPU, and must not touch CUDA.
+  if (aside == nullptr &&
+      (call.inputs.empty() || std::ranges::any_of(call.inputs, &at::Tensor::is_cuda))) {
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    call.signature.add(stream.device_index());
+    if (is_capturing(stream)) aside = "It stepped aside inside another wrapper or a capture.";
+  }
+  if (aside != nullptr) [[unlikely]] {
+    if (!site.segment) ledger_->note(aside);
+    return call.run();
+  }
+  if (call.refusal) [[unlikely]] {
+    call.refusal->module = site.module;
+    ledger_->explain(call, *call.refusal);
+    if (!options().strict) return call.run_segments();
+    throw CaptureError(ledger_->subject() + " is strict, and " + sentence(*call.refusal));
+  }
+  call.signature.add_tensors(call.inputs);
+  call.signature.add_modes();
+  Dispatch dispatch(ledger_, site, call);
+  dispatch.run();
+  if (dispatch.replayed()) {
+    launched = true;
+    site.replays.fetch_add(1, std::memory_order_relaxed);
+  }
+}
+
+std::shared_ptr<Site> Wrapper::add_segment(std::string module) {
+  auto site = std::make_shared<Site>(std::move(module), true);
+  const std::lock_guard lock(mutex_);
+  std::erase_if(segments_, [](const auto& weak) { return weak.expired(); });
+  segments_.push_back(site);
+  return site;
+}
+
+bool Wrapper::is_too_small(const Site& site) { return site.too_small; }
+
+std::vector<std::shared_ptr<Site>> Wrapper::sites() const {
+  std::vector<std::shared_ptr<Site>> sites{root_};
+  const std::lock_guard lock(mutex_);
+  for (const auto& weak : segments_) {
+    if (auto site = weak.lock()) sites.push_back(std::move(site));
+  }
+  return sites;
+}
+
+std::vector<std::shared_ptr<Graph>> Wrapper::graphs() const {
+  std::vector<std::shared_ptr<Graph>> graphs;
+  for (auto& [_, graph] : ledger_->graphs()) graphs.push_back(std::move(graph));
+  return graphs;
+}
+
+Report Wrapper::explain() const {
+  Report report;
+  ledger_->fill(report);
+  report.calls = calls_;
+  report.replays = replays_;
+  const auto graphs = ledger_->graphs();
+  for (const auto& site : sites()) {
+    const int64_t count = std::ranges::count(graphs, site->module, [](auto& g) { return g.first; });
+    if (count > 0 && site->replays > 0)
+      report.segments.push_back({site->module, count, site->replays});
+  }
+  if (report.calls == 0) report.notes.emplace_back("It was never called.");
+  if (ledger_->frozen) report.notes.emplace_back("It is frozen, and captures nothing new.");
+  return report;
+}
+
+void Wrapper::freeze() { ledger_->frozen = true; }
+
+void Wrapper::reset() {
+  for (const auto& site : sites()) {
+    decltype(site->entries) dropped;
+    const std::lock_guard lock(site->mutex);
+    dropped.swap(site->entries);
+    site->families.clear();
+    site->popularity = {};
+    site->too_small = false;
+  }
+  ledger_->clear();
+}
+
+const GraphedOptions& Wrapper::options() const { return ledger_->options; }
+
+}  // namespace detail
+}  // namespace cudagraph_ext

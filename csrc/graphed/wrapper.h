@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "../graph/graph.h"
+#include "call.h"
+#include "graphed_options.h"
+#include "report.h"
+
+namespace cudagraph_ext::detail {
+
+class Ledger;
+class Site;
+
+/// The engine behind every door: it makes a call, by a replay where it can. Threads may share it.
+class Wrapper {
+ public:
+  explicit Wrapper(GraphedOptions options);
+  ~Wrapper();
+  Wrapper(const Wrapper&) = delete;
+  Wrapper& operator=(const Wrapper&) = delete;
+
+  void call(Call& call);
+
+  /// A cache for a part of the target, which the door calls from `run_segments`.
+  [[nodiscard]] std::shared_ptr<Site> add_segment(std::string module);
+  void call_segment(Site& site, Call& call);
+  /// Whether a segment has proved too small to gain anything.
+  [[nodiscard]] static bool is_too_small(const Site& site);
+
+  [[nodiscard]] std::vector<std::shared_ptr<Graph>> graphs() const;
+  [[nodiscard]] Report explain() const;
+  /// Keeps replaying and captures nothing new, until `reset`.
+  void freeze();
+  /// Drops all graphs and what was learnt. The counts of calls and replays stay.
+  void reset();
+  [[nodiscard]] const GraphedOptions& options() const;
+
+ private:
+  [[nodiscard]] std::vector<std::shared_ptr<Site>> sites() const;
+
+  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<Site> root_;
+  mutable std::mutex mutex_;
+  std::vector<std::weak_ptr<Site>> segments_;
+  std::atomic<int64_t> calls_ = 0;
+  std::atomic<int64_t> replays_ = 0;
+};
+
+}  // namespace cudagraph_ext::detail

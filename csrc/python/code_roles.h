@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "../trace/reason.h"
+#include "held.h"
+
+namespace cudagraph_ext::detail {
+
+/// What it means for a wrapper that a piece of Python code runs.
+enum class Role : uint8_t {
+  None,
+  ModuleCall,
+  AsksIfCapturing,
+  Checkpoint,
+  CompiledCall,
+  Compiler,
+  Machinery,  ///< An import, or Dynamo looking at a frame: nothing below it is the model's.
+  ReduceOverhead,
+  Fsdp,
+  TorchGraph,
+  ComputesNames,  ///< It may read attributes by names that are not in its text.
+};
+
+Role role_of(PyCodeObject* code);
+
+/// Why a replay could not stand in for a call of this built-in function, if it could not.
+/// Checkpointing saves and restores generators in a way that a graph repeats.
+std::optional<Reason> objection_to(PyObject* builtin, bool checkpointing);
+
+/// Whether the code is in torch, in this package or in Python's own library.
+bool is_library(PyCodeObject* code);
+
+std::string_view utf8(PyObject* text);
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,9 @@
+#include "bind_graph.h"
+#include "bind_script.h"
+#include "callee.h"
+
+PYBIND11_MODULE(_C, module) {
+  cudagraph_ext::detail::bind_graph(module);
+  cudagraph_ext::detail::bind_wrapper(module);
+  cudagraph_ext::detail::bind_script(module);
+}

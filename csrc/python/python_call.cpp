@@ -1,0 +1,200 @@
+#include "python_call.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "python_follower.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// A call's arguments without their tensors, for a backward pass to come back to. It does not keep
+/// the wrapper alive, since the wrapper owns it.
+class KeptCall final : public PythonCall, public Held {
+ public:
+  KeptCall(Callee& callee, std::shared_ptr<Outline> outline, const LiveCall& call,
+           py::object keywords)
+      : callee_(py::handle(&callee.ob_base)), outline_(std::move(outline)) {
+    objects = call.objects;
+    keywords_ = std::move(keywords);
+  }
+
+  void run() override { throw std::logic_error("a kept call has no tensors of its own"); }
+  void set_result(const ResultShape&, at::TensorList) override { run(); }
+
+  int traverse(visitproc visit, void* arg) const override {
+    for (const py::object& object : objects) Py_VISIT(object.ptr());
+    return 0;
+  }
+
+ private:
+  const Callee::Fields& callee() override {
+    const py::object alive = callee_();
+    if (alive.is_none()) {
+      throw GraphError(
+          "cannot run the forward call again for create_graph=True: its wrapper has "
+          "been deleted. Keep the wrapper until the backward pass is done.");
+    }
+    return *reinterpret_cast<Callee*>(alive.ptr())->fields;
+  }
+  const Outline& outline() override { return *outline_; }
+
+  py::weakref callee_;
+  std::shared_ptr<Outline> outline_;
+};
+
+}  // namespace
+
+void PythonCall::invoke(py::handle function, std::span<PyObject* const> values) {
+  const size_t named = keywords_ ? PyTuple_GET_SIZE(keywords_.ptr()) : 0;
+  given_ = values;
+  result = owned(
+      PyObject_Vectorcall(function.ptr(), values.data(), values.size() - named, keywords_.ptr()));
+}
+
+void PythonCall::run_with(at::TensorList tensors) {
+  const py::gil_scoped_acquire gil;
+  rebuilt_ = outline().build(tensors, objects);
+  given_tensors_.assign(tensors.begin(), tensors.end());
+  invoke(py::object(callee().target), {PySequence_Fast_ITEMS(rebuilt_.ptr()),
+                                       static_cast<size_t>(PyTuple_GET_SIZE(rebuilt_.ptr()))});
+}
+
+bool PythonCall::changed_arguments() {
+  Tensors tensors;
+  Signature now;
+  Objects found;
+  Flattener flattener(tensors, now, found);
+  try {
+    for (PyObject* value : given_) flattener.add(value);
+  } catch (const Refusal&) {
+    return true;
+  }
+  return now.hash() != given_hash_ ||
+         !std::ranges::equal(tensors, rebuilt_ ? given_tensors_ : inputs, &at::Tensor::is_same) ||
+         !std::ranges::equal(found, objects, [](auto& a, auto& b) { return a.is(b); });
+}
+
+Tensors PythonCall::result_tensors(Watch& watch) {
+  Tensors tensors;
+  Flattener flattener(tensors, objects,
+                      [&](PyObject* it) { return static_cast<PythonWatch&>(watch).covers(it); });
+  flattener.add(result.ptr());
+  return tensors;
+}
+
+Result PythonCall::take_result(Watch& watch) {
+  const py::gil_scoped_acquire gil;
+  const auto shape = Held::make<Outline>(callee().held);
+  Tensors tensors;
+  Flattener flattener(tensors, objects,
+                      [&](PyObject* it) { return static_cast<PythonWatch&>(watch).covers(it); });
+  flattener.outline = shape.get();
+  flattener.add(result.ptr());
+  result = rebuilt_ = py::object();
+  given_ = {};
+  given_tensors_.clear();
+  return {shape, std::move(tensors)};
+}
+
+std::shared_ptr<Watch> PythonCall::watch() {
+  const py::gil_scoped_acquire gil;
+  py::list arguments;
+  for (const py::object& object : objects) arguments.append(object);
+  return Held::make<PythonWatch>(callee().held, callee().site.attr("state")(arguments), objects);
+}
+
+std::unique_ptr<Follower> PythonCall::follow() {
+  const py::gil_scoped_acquire gil;
+  return std::make_unique<PythonFollower>(callee().site);
+}
+
+void PythonCall::collect() {
+  const py::gil_scoped_acquire gil;
+  py::module_::import("gc").attr("collect")();
+}
+
+void PythonCall::warn(const std::string& message) {
+  const py::gil_scoped_acquire gil;
+  package_name("_report", "warn")(message);
+}
+
+LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* keywords)
+    : callee_(callee), values_(values) {
+  keywords_ = borrowed(keywords);
+  Flattener flattener(inputs, signature, objects);
+  try {
+    for (PyObject* value : values) flattener.add(value);
+  } catch (Refusal& failure) {
+    refusal = std::move(failure.reason);
+  }
+  given_hash_ = signature.hash();
+  if (keywords != nullptr && !refusal) flattener.add(keywords);
+  signature.add(static_cast<int64_t>(address(&callee)));
+  if (flattener.found_subclass) aside = "It stepped aside for an input of a tensor subclass.";
+  if (at::impl::torch_function_mode_enabled()) add_function_modes();
+}
+
+/// `torch.set_default_device` is a mode too, and the only one whose effect is known.
+void LiveCall::add_function_modes() {
+  for (int64_t i = 0; i < at::impl::PythonTorchFunctionTLS::stack_len(); ++i) {
+    const py::handle mode =
+        at::impl::PythonTorchFunctionTLS::get_stack_at(i)->ptr(getPyInterpreter());
+    if (std::string_view(Py_TYPE(mode.ptr())->tp_name) == "DeviceContext") {
+      signature.add(py::repr(mode.attr("device")).cast<std::string>());
+    } else {
+      aside = "It stepped aside under a dispatch mode, a transform or a tracer.";
+    }
+  }
+}
+
+void LiveCall::run() {
+  rebuilt_ = py::object();
+  given_tensors_.clear();
+  invoke(callee().target, values_);
+}
+
+void LiveCall::run_segments() {
+  const py::object doors = callee().site.attr("open_doors")();
+  const auto close = [&] { callee().site.attr("close_doors")(doors); };
+  try {
+    run();
+  } catch (...) {
+    close();
+    throw;
+  }
+  close();
+}
+
+void LiveCall::set_result(const ResultShape& shape, at::TensorList tensors) {
+  const auto& outline = static_cast<const Outline&>(shape);
+  const bool one_tensor = outline.items[0].kind == Outline::Kind::Tensor;
+  result = one_tensor ? owned(THPVariable_Wrap(tensors[0])) : outline.build(tensors, objects)[0];
+}
+
+const Outline& LiveCall::outline() {
+  if (outline_) return *outline_;
+  outline_ = Held::make<Outline>(callee().held);
+  Tensors tensors;
+  Signature unused;
+  Objects found;
+  Flattener flattener(tensors, unused, found);
+  flattener.outline = outline_.get();
+  for (PyObject* value : values_) flattener.add(value);
+  return *outline_;
+}
+
+std::shared_ptr<Call> LiveCall::keep() {
+  outline();
+  return Held::make<KeptCall>(callee().held, callee_, outline_, *this, keywords_);
+}
+
+void LiveCall::unlocked(c10::function_ref<void()> work) {
+  const py::gil_scoped_release unlocked;
+  work();
+}
+
+}  // namespace cudagraph_ext::detail

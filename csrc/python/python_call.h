@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "callee.h"
+#include "python_watch.h"
+
+namespace cudagraph_ext::detail {
+
+/// What a Python call and its kept copy have in common. Each member takes the GIL if it needs it.
+class PythonCall : public CallWithObjects {
+ public:
+  void run_with(at::TensorList tensors) override;
+  bool changed_arguments() override;
+  Result take_result(Watch& watch) override;
+  Tensors result_tensors(Watch& watch) override;
+  std::shared_ptr<Watch> watch() override;
+  std::unique_ptr<Follower> follow() override;
+  void collect() override;
+  void warn(const std::string& message) override;
+
+  py::object result;
+
+ protected:
+  [[nodiscard]] virtual const Callee::Fields& callee() = 0;
+  [[nodiscard]] virtual const Outline& outline() = 0;
+  void invoke(py::handle function, std::span<PyObject* const> values);
+
+  py::object keywords_;  ///< The names of the last values, or null.
+  // What the last run was given.
+  std::span<PyObject* const> given_;
+  py::object rebuilt_;
+  Tensors given_tensors_;
+  uint64_t given_hash_ = 0;
+};
+
+/// A call in progress, on the stack of the thread that makes it.
+class LiveCall final : public PythonCall {
+ public:
+  LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* keywords);
+
+  void run() override;
+  void run_segments() override;
+  void set_result(const ResultShape& shape, at::TensorList tensors) override;
+  std::shared_ptr<Call> keep() override;
+  void unlocked(c10::function_ref<void()> work) override;
+
+ private:
+  const Callee::Fields& callee() override { return *callee_.fields; }
+  const Outline& outline() override;
+  void add_function_modes();
+
+  Callee& callee_;
+  std::span<PyObject* const> values_;
+  std::shared_ptr<Outline> outline_;
+};
+
+}  // namespace cudagraph_ext::detail

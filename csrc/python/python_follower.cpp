@@ -1,0 +1,247 @@
+#include "python_follower.h"
+
+#include <frameobject.h>
+
+#include <algorithm>
+
+#include "python_watch.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+bool is_module(PyObject* object) {
+  static const py::handle type = package_name("_code", "Module");
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+PyObject* dict_of(PyObject* module) {
+  return owned(PyObject_GenericGetDict(module, nullptr)).ptr();
+}
+
+/// Both borrowed: the frame holds them.
+PyCodeObject* code_of(PyFrameObject* frame) {
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  Py_DECREF(code);
+  return code;
+}
+
+PyFrameObject* caller_of(PyFrameObject* frame) {
+  PyFrameObject* caller = PyFrame_GetBack(frame);
+  Py_XDECREF(caller);
+  return caller;
+}
+
+py::object attribute(PyFrameObject* frame, const char* name) {
+  return owned(PyObject_GetAttrString(reinterpret_cast<PyObject*>(frame), name));
+}
+
+/// The module whose method this is, or null.
+py::object module_of(PyFrameObject* frame) {
+  if (code_of(frame)->co_argcount == 0) return {};
+  const auto self = py::reinterpret_steal<py::object>(
+      PyMapping_GetItemString(attribute(frame, "f_locals").ptr(), "self"));
+  PyErr_Clear();
+  return self && is_module(self.ptr()) ? self : py::object();
+}
+
+}  // namespace
+
+PythonFollower::PythonFollower(py::handle site) : for_wrapper_(!site.is_none()) {
+  const py::gil_scoped_acquire gil;
+  // The first uses of these import, which must not happen in the hook.
+  is_module(Py_None);
+  if (PyFrameObject* frame = PyEval_GetFrame()) is_library(code_of(frame)), role_of(code_of(frame));
+  auto found = std::make_unique<Findings>();
+  found->site = borrowed(site.ptr());
+  found->self = py::capsule(this);
+  found->root = for_wrapper_ ? py::object(site.attr("module")) : py::none();
+  if (for_wrapper_) {
+    prefix_ = site.attr("prefix").cast<std::string>();
+    found->token = site.attr("knowledge").attr("begin")();
+  }
+  found_ = std::move(found);
+  if (!found_->root.is_none()) name_tree(found_->root.ptr(), prefix_);
+  hook();
+}
+
+PythonFollower::~PythonFollower() {
+  const py::gil_scoped_acquire gil;
+  if (!finished_) unhook();
+  found_.reset();
+}
+
+void PythonFollower::hook() {
+  const PyThreadState* thread = PyThreadState_Get();
+  found_->displaced[std::this_thread::get_id()].push_back(
+      {thread->c_profilefunc, borrowed(thread->c_profileobj)});
+  PyEval_SetProfile(on_event, found_->self.ptr());
+}
+
+void PythonFollower::unhook() {
+  auto& displaced = found_->displaced[std::this_thread::get_id()];
+  if (displaced.empty()) return;
+  PyEval_SetProfile(displaced.back().function, displaced.back().argument.ptr());
+  displaced.pop_back();
+}
+
+void PythonFollower::enter_backward() {
+  if (!for_wrapper_ || disturbed_ || std::this_thread::get_id() == origin_) return;
+  const py::gil_scoped_acquire gil;
+  hook();
+}
+
+void PythonFollower::leave_backward() {
+  if (!for_wrapper_ || std::this_thread::get_id() == origin_) return;
+  const py::gil_scoped_acquire gil;
+  unhook();
+}
+
+void PythonFollower::finish() {
+  if (std::exchange(finished_, true)) return;
+  const py::gil_scoped_acquire gil;
+  unhook();
+  const py::tuple verdict = found_->site.attr("learn")(
+      found_->token, found_->code, found_->wide_types, found_->children, compiled_);
+  found_new_code_ = verdict[0].cast<bool>();
+  {
+    const std::lock_guard lock(mutex_);
+    scopes_.clear();
+  }
+  if (!verdict[1].is_none()) object(to_reason(verdict[1]));
+}
+
+std::string PythonFollower::module() {
+  const std::lock_guard lock(mutex_);
+  return scopes_.empty() ? prefix_ : scopes_.back().module;
+}
+
+std::string PythonFollower::location() {
+  if (!for_wrapper_ || finished_) return {};
+  const py::gil_scoped_acquire gil;
+  for (PyFrameObject* frame = PyEval_GetFrame(); frame != nullptr; frame = caller_of(frame)) {
+    if (is_library(code_of(frame))) continue;
+    return c10::str(utf8(code_of(frame)->co_filename), ':', PyFrame_GetLineNumber(frame));
+  }
+  return {};
+}
+
+void PythonFollower::object(Reason reason) {
+  if (!on_objection) return;
+  // Ending a capture waits for locks whose holders may be waiting for the GIL.
+  const py::gil_scoped_release unlocked;
+  on_objection(std::move(reason));
+}
+
+int PythonFollower::on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument) {
+  auto& follower = *static_cast<PythonFollower*>(PyCapsule_GetPointer(self, nullptr));
+  const bool at_origin = std::this_thread::get_id() == follower.origin_;
+  auto& scopes = follower.scopes_;
+  const bool in_machinery = at_origin && !scopes.empty() && scopes.back().role == Role::Machinery;
+  try {
+    if (what == PyTrace_RETURN && at_origin && !scopes.empty() && scopes.back().frame == frame) {
+      const std::lock_guard lock(follower.mutex_);
+      scopes.pop_back();
+    } else if (what == PyTrace_CALL &&
+               (!in_machinery || role_of(code_of(frame)) == Role::Compiler)) {
+      follower.on_call(frame);
+    } else if (what == PyTrace_C_CALL && !in_machinery && follower.for_wrapper_) {
+      if (auto reason = objection_to(argument, follower.checkpointing_)) {
+        follower.object(*std::move(reason));
+      }
+    }
+  } catch (const std::exception&) {
+    follower.disturbed_ = true;  // The user's code must not fail for our sake.
+  }
+  return 0;
+}
+
+void PythonFollower::on_call(PyFrameObject* frame) {
+  PyCodeObject* code = code_of(frame);
+  const auto [known, fresh] = roles_.try_emplace(code, Role::None);
+  if (fresh) {
+    known->second = role_of(code);
+    found_->code.append(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
+                                       attribute(frame, "f_globals")));
+  }
+  ran_code_ = true;
+  const bool at_origin = std::this_thread::get_id() == origin_;
+  // A method that is not `forward`, such as `model.encode`, is the root of the names below it.
+  if (at_origin && scopes_.empty() && found_->root.is_none() && known->second != Role::ModuleCall) {
+    if (const py::object owner = module_of(frame)) name_tree(owner.ptr(), "");
+  }
+  switch (known->second) {
+    case Role::ModuleCall:
+      if (at_origin) enter_module(frame);
+      break;
+    case Role::AsksIfCapturing:
+      // An optimizer asks only in order to check itself.
+      asked_ |=
+          caller_of(frame) == nullptr ||
+          utf8(code_of(caller_of(frame))->co_filename).find("torch/optim/") == std::string::npos;
+      break;
+    case Role::Checkpoint:
+      checkpointing_ = true;
+      break;
+    case Role::CompiledCall:
+      compiled_ = true;
+      [[fallthrough]];
+    case Role::Machinery:
+      if (at_origin) push({frame, known->second, module(), true});
+      break;
+    case Role::Compiler:
+      disturbed_ = true;
+      PyEval_SetProfile(nullptr, nullptr);  // Following a compiler would only slow it down.
+      break;
+    case Role::ReduceOverhead:
+      aside_ = "It stepped aside: torch.compile(mode=\"reduce-overhead\") makes graphs of its own.";
+      break;
+    case Role::Fsdp:
+      aside_ = "It stepped aside: FSDP gathers and frees the weights in every call.";
+      break;
+    case Role::TorchGraph:
+      object(
+          {"", "uses a CUDA graph of its own", "", "Let the wrapper capture that work instead."});
+      break;
+    case Role::ComputesNames:
+      for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
+        found_->wide_types.add(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
+                                              py::type::handle_of(local)));
+      }
+      break;
+    case Role::None:
+      break;
+  }
+}
+
+void PythonFollower::enter_module(PyFrameObject* frame) {
+  const py::object called = module_of(frame);
+  if (!called) return;
+  const bool in_child = !scopes_.empty() && scopes_.back().in_child;
+  if (!in_child && found_->root.is_none()) name_tree(called.ptr(), "");
+  const auto name = names_.find(dict_of(called.ptr()));
+  const bool is_root = called.is(found_->root);
+  if (!in_child && !is_root && name != names_.end()) {
+    found_->children[py::int_(address(called.ptr()))] = py::make_tuple(called, name->second);
+  }
+  push({frame, Role::ModuleCall, name == names_.end() ? module() : name->second,
+        in_child || !is_root});
+}
+
+void PythonFollower::name_tree(PyObject* module, const std::string& name) {
+  PyObject* dict = dict_of(module);
+  if (!names_.try_emplace(dict, name).second) return;
+  found_->named.append(py::handle(dict));
+  PyObject* children = PyDict_GetItemString(dict, "_modules");
+  if (children == nullptr || !PyDict_Check(children)) return;
+  for (const auto& [key, child] : py::reinterpret_borrow<py::dict>(children)) {
+    if (!is_module(child.ptr())) continue;
+    name_tree(child.ptr(), c10::str(name, name.empty() ? "" : ".", utf8(key.ptr())));
+  }
+}
+
+void PythonFollower::push(Scope scope) {
+  const std::lock_guard lock(mutex_);
+  scopes_.push_back(std::move(scope));
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,104 @@
+#include "python_watch.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "bind_script.h"
+
+namespace cudagraph_ext::detail {
+
+Reason to_reason(py::handle fields) {
+  const auto text = [&](size_t i) { return fields.cast<py::tuple>()[i].cast<std::string>(); };
+  return {text(0), text(1), text(2), text(3)};
+}
+
+PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments)
+    : state_(std::move(state)), snapshot_(state_.attr("places")) {
+  for (const py::object& argument : arguments) {
+    const bool weak = PyType_SUPPORTS_WEAKREFS(Py_TYPE(argument.ptr()));
+    arguments_.push_back(
+        {argument.ptr(), weak ? owned(PyWeakref_NewRef(argument.ptr(), nullptr)) : argument, weak});
+  }
+  for (const py::handle tensor : state_.attr("tensors")) {
+    tensors_.emplace_back(THPVariable_Unpack(tensor.ptr()).getIntrusivePtr());
+  }
+  for (const py::handle module : state_.attr("scripts")) scripts_.push_back(watch_script(module));
+  state_.attr("let_go")();
+}
+
+Match PythonWatch::check(Call& call) {
+  const auto with_gil = [&] {
+    const Match match = check(static_cast<CallWithObjects&>(call).objects);
+    if (match != Match::Holds) return match;
+    for (const auto& script : scripts_) {
+      differing_script_ = script.get();
+      if (const Match inside = script->check(call); inside != Match::Holds) return inside;
+    }
+    return Match::Holds;
+  };
+  if (PyGILState_Check() != 0) return with_gil();
+  const py::gil_scoped_acquire gil;
+  return with_gil();
+}
+
+Match PythonWatch::check(std::span<const py::object> arguments) {
+  differing_script_ = nullptr;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    differing_argument_ = i;
+    if (arguments_[i].dead()) return Match::Gone;
+    if (arguments_[i].address != arguments[i].ptr()) return Match::Differs;
+  }
+  differing_argument_.reset();
+  return snapshot_.check();
+}
+
+Reason PythonWatch::difference() {
+  const py::gil_scoped_acquire gil;
+  if (differing_script_ != nullptr) return differing_script_->difference();
+  if (differing_argument_) return {"", "an object among its arguments", "", ""};
+  return to_reason(state_.attr("describe")(*snapshot_.difference()));
+}
+
+std::vector<at::Tensor> PythonWatch::tensors() {
+  std::vector<at::Tensor> alive;
+  for (const WeakTensor& weak : tensors_) {
+    if (at::Tensor tensor(weak.lock()); tensor.defined()) alive.push_back(std::move(tensor));
+  }
+  for (const auto& script : scripts_)
+    std::ranges::move(script->tensors(), std::back_inserter(alive));
+  return alive;
+}
+
+std::optional<Reason> PythonWatch::objection() {
+  const py::gil_scoped_acquire gil;
+  const py::object fields = state_.attr("objection");
+  if (!fields.is_none()) return to_reason(fields);
+  for (const auto& script : scripts_) {
+    if (auto reason = script->objection()) return reason;
+  }
+  return std::nullopt;
+}
+
+bool PythonWatch::warming_up() {
+  const py::gil_scoped_acquire gil;
+  return state_.attr("warming_up")().cast<bool>();
+}
+
+bool PythonWatch::expired() {
+  const py::gil_scoped_acquire gil;
+  return std::ranges::any_of(arguments_, &Argument::dead) || snapshot_.check() == Match::Gone;
+}
+
+bool PythonWatch::reads_gradients() {
+  const py::gil_scoped_acquire gil;
+  return state_.attr("reads_gradients").cast<bool>();
+}
+
+int PythonWatch::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(state_.ptr());
+  for (const Argument& argument : arguments_) Py_VISIT(argument.reference.ptr());
+  return snapshot_.traverse(visit, arg);
+}
+
+}  // namespace cudagraph_ext::detail

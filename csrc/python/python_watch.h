@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "flatten.h"
+#include "snapshot.h"
+
+namespace cudagraph_ext::detail {
+
+/// A call whose arguments are Python values.
+class CallWithObjects : public Call {
+ public:
+  /// The arguments that are neither containers nor plain values. They count by identity.
+  Objects objects;
+};
+
+/// Watches the Python state that a `_state.State` describes, and the objects among the arguments.
+class PythonWatch : public Watch, public Held {
+ public:
+  PythonWatch(py::object state, std::span<const py::object> arguments);
+
+  Match check(Call& call) override;
+  /// For a caller that has the GIL.
+  Match check(std::span<const py::object> arguments);
+  Reason difference() override;
+  std::vector<at::Tensor> tensors() override;
+  std::optional<Reason> objection() override;
+  bool warming_up() override;
+  bool expired() override;
+  bool reads_gradients() override;
+  int traverse(visitproc visit, void* arg) const override;
+
+  [[nodiscard]] bool covers(PyObject* object) const { return snapshot_.covers(object); }
+
+ private:
+  /// Weak where the object allows it, so that a cache which the caller has dropped is let go.
+  struct Argument {
+    PyObject* address;
+    py::object reference;
+    bool weak;
+
+    [[nodiscard]] bool dead() const { return weak && reference().is_none(); }
+  };
+
+  py::object state_;
+  Snapshot snapshot_;
+  std::vector<Argument> arguments_;
+  std::vector<WeakTensor> tensors_;
+  std::vector<std::shared_ptr<Watch>> scripts_;
+  std::optional<size_t> differing_argument_;
+  Watch* differing_script_ = nullptr;
+};
+
+/// A Reason from a tuple of its four texts.
+Reason to_reason(py::handle fields);
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,257 @@
+#include "snapshot.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// Stands for a cell, a slot or a context variable with no value.
+PyObject* or_missing(PyObject* value) {
+  if (value != nullptr) return value;
+  PyErr_Clear();
+  return py::ellipsis().release().ptr();
+}
+
+/// A segment's door stands in a module's dict only while its parent runs.
+bool is_door(PyObject* value) {
+  static const py::handle door = package_name("_segments", "Door");
+  return reinterpret_cast<PyObject*>(Py_TYPE(value)) == door.ptr();
+}
+
+bool is_immutable(PyObject* value) {
+  static const py::handle types = package_name("_containers", "COMPARED_TYPES");
+  return PySet_Contains(types.ptr(), reinterpret_cast<PyObject*>(Py_TYPE(value))) == 1;
+}
+
+/// Attributes have no order that matters, and one that is deleted and set again changes its place.
+void read_dict(PyObject* dict, PyObject* names, std::vector<py::object>& values) {
+  c10::SmallVector<std::pair<PyObject*, PyObject*>, 32> items;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0;) {
+    const bool named =
+        names == Py_None || (PyUnicode_CheckExact(key) && PySet_Contains(names, key) == 1);
+    if (named && !is_door(value)) items.emplace_back(key, value);
+  }
+  if (names != Py_None) {
+    std::ranges::sort(items, {}, [](const auto& item) { return PyObject_Hash(item.first); });
+  }
+  for (const auto& item : items)
+    values.insert(values.end(), {borrowed(item.first), borrowed(item.second)});
+}
+
+std::string bytes_of(PyObject* object) {
+  const py::object bytes = py::reinterpret_steal<py::object>(PyBytes_FromObject(object));
+  if (!bytes) throw py::error_already_set();
+  return bytes.cast<std::string>();
+}
+
+}  // namespace
+
+Snapshot::Value::Value(PyObject* value) {
+  if (THPVariable_Check(value)) {
+    tensor.emplace(THPVariable_Unpack(value).getIntrusivePtr());
+  } else {
+    object = borrowed(value);
+  }
+}
+
+Snapshot::Snapshot(const py::list& places) {
+  places_.reserve(places.size());
+  std::vector<py::object> values;
+  for (const py::handle entry : places) {
+    const auto fields = entry.cast<py::tuple>();
+    const auto index = static_cast<uint32_t>(places_.size());
+    Place& place = places_.emplace_back(Place{static_cast<Kind>(fields[0].cast<int>()),
+                                              fields[1],
+                                              fields[2],
+                                              fields[3].cast<bool>(),
+                                              {},
+                                              {},
+                                              0});
+    PyObject* object = place.object.ptr();
+    values.clear();
+    read(place, object, values);
+    for (const py::object& value : values) place.values.emplace_back(value.ptr());
+    if (place.kind == Kind::Buffer) place.bytes = bytes_of(object);
+    if (place.kind == Kind::Dict || place.kind == Kind::Sequence)
+      containers_.emplace(object, index);
+    if (place.kind == Kind::Dict) {
+      place.slot = dicts_.add(object, place.detail.ptr(), index);
+    } else if (place.kind == Kind::Object && place.detail.is_none()) {
+      typed_.emplace_back(object, Py_TYPE(object), index);
+    } else {
+      polled_.push_back(index);
+    }
+  }
+}
+
+void Snapshot::read(const Place& place, PyObject* object, std::vector<py::object>& values) {
+  const auto take = [&](PyObject* value) {
+    values.push_back(py::reinterpret_steal<py::object>(or_missing(value)));
+  };
+  PyObject* detail = place.detail.ptr();
+  switch (place.kind) {
+    case Kind::Dict:
+      return read_dict(object, detail, values);
+    case Kind::ThreadDict:
+      return read_dict(owned(PyObject_GetAttrString(object, "__dict__")).ptr(), detail, values);
+    case Kind::Sequence: {
+      // The base type's iterator, so that no subclass's code runs.
+      PyTypeObject* base = Py_TYPE(object);
+      while (base->tp_base != &PyBaseObject_Type) base = base->tp_base;
+      for (const py::handle item : owned(base->tp_iter(object)))
+        values.push_back(borrowed(item.ptr()));
+      return;
+    }
+    case Kind::Cell:
+      return take(PyCell_Get(object));
+    case Kind::ContextVar: {
+      PyObject* value = nullptr;
+      PyContextVar_Get(object, nullptr, &value);
+      return take(value);
+    }
+    case Kind::Slot:
+      return take(Py_TYPE(detail)->tp_descr_get(detail, object, nullptr));
+    case Kind::Object:
+      values.push_back(borrowed(reinterpret_cast<PyObject*>(Py_TYPE(object))));
+      if (detail != Py_None) take(PyObject_GenericGetDict(object, nullptr));
+      return;
+    case Kind::Buffer:
+      return;
+  }
+}
+
+Match Snapshot::check() {
+  if (gone_) return Match::Gone;
+  Match match = Match::Holds;
+  while (match == Match::Holds && !dicts_.suspects().empty()) {
+    const size_t slot = dicts_.suspects().back();
+    match = compare(dicts_.id(slot), places_[dicts_.id(slot)].object.ptr());
+    if (match == Match::Holds) dicts_.settle(slot);
+  }
+  for (auto at = polled_.begin(); match == Match::Holds && at != polled_.end(); ++at) {
+    match = compare(*at, places_[*at].object.ptr());
+  }
+  for (auto at = typed_.begin(); match == Match::Holds && at != typed_.end(); ++at) {
+    const auto& [object, type, index] = *at;
+    if (Py_TYPE(object) != type) match = compare(index, object);
+  }
+  // Half a replacement would leave some places watched in the old container and some in the new.
+  gone_ = match == Match::Gone || (match != Match::Holds && !replaced_.empty());
+  const Match verdict = gone_ ? Match::Gone : match;
+  if (!replaced_.empty()) std::exchange(replaced_, {}).clear();
+  return verdict;
+}
+
+Match Snapshot::compare(uint32_t index, PyObject* object) {
+  Place& place = places_[index];
+  const auto differs = [&](Match match, py::object key) {
+    differing_ = index;
+    std::swap(differing_key_, key);
+    return match;
+  };
+  if (place.kind == Kind::Buffer) {
+    return bytes_of(object) == place.bytes ? Match::Holds : differs(Match::Differs, py::none());
+  }
+  std::vector<py::object> read_values;
+  std::span<PyObject* const> now;
+  if (PyList_Check(object) && place.kind == Kind::Sequence) {
+    now = {PySequence_Fast_ITEMS(object), static_cast<size_t>(PyList_GET_SIZE(object))};
+  } else {
+    read(place, object, read_values);
+    static_assert(sizeof(py::object) == sizeof(PyObject*));
+    now = {reinterpret_cast<PyObject* const*>(read_values.data()), read_values.size()};
+  }
+  const bool keyed = place.kind == Kind::Dict || place.kind == Kind::ThreadDict;
+  for (size_t i = 0; i < std::max(now.size(), place.values.size()); ++i) {
+    const bool both = i < now.size() && i < place.values.size();
+    const Match match = both ? compare(place.values[i], now[i]) : Match::Differs;
+    if (match == Match::Holds) continue;
+    if (!keyed) return differs(match, py::none());
+    // With a key added or removed, the longer side names it.
+    const size_t at = i - i % 2;
+    const bool added = now.size() >= place.values.size();
+    py::object key = added ? borrowed(now[at]) : place.values[at].object;
+    return differs(i == at ? Match::Differs : match,
+                   key && PyUnicode_Check(key.ptr()) ? key : py::none());
+  }
+  return Match::Holds;
+}
+
+Match Snapshot::compare(Value& old, PyObject* now) {
+  if (old.tensor) {
+    if (old.tensor->expired()) return Match::Gone;
+    const bool same = THPVariable_Check(now) && THPVariable_Unpack(now).unsafeGetTensorImpl() ==
+                                                    old.tensor->_unsafe_get_target();
+    return same ? Match::Holds : Match::Differs;
+  }
+  PyObject* was = old.object.ptr();
+  if (was == now) return Match::Holds;
+  const bool immutable = is_immutable(was);
+  if (Py_TYPE(was) != Py_TYPE(now)) return immutable ? Match::Differs : Match::Gone;
+  Match match = Match::Gone;
+  if (PyFloat_Check(was)) {
+    const auto bits = [](PyObject* it) { return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(it)); };
+    return bits(was) == bits(now) ? Match::Holds : Match::Differs;
+  }
+  if (immutable)
+    return PyObject_RichCompareBool(was, now, Py_EQ) == 1 ? Match::Holds : Match::Differs;
+  if (PyMethod_Check(was)) {
+    const bool same = PyMethod_GET_FUNCTION(was) == PyMethod_GET_FUNCTION(now) &&
+                      PyMethod_GET_SELF(was) == PyMethod_GET_SELF(now);
+    return same ? Match::Holds : Match::Gone;
+  }
+  if (PyTuple_Check(was)) {
+    match = PyTuple_GET_SIZE(was) == PyTuple_GET_SIZE(now) ? Match::Holds : Match::Differs;
+    for (Py_ssize_t i = 0; match == Match::Holds && i < PyTuple_GET_SIZE(was); ++i) {
+      Value item(PyTuple_GET_ITEM(was, i));
+      match = compare(item, PyTuple_GET_ITEM(now, i));
+    }
+  } else {
+    match = rebind(was, now);
+  }
+  if (match == Match::Holds) replaced_.push_back(std::exchange(old.object, borrowed(now)));
+  return match;
+}
+
+/// A container that is replaced by an equal one is no change, but the new one must be watched.
+Match Snapshot::rebind(PyObject* old, PyObject* now) {
+  static const py::handle types = package_name("_containers", "REPLACEABLE_TYPES");
+  const auto found = containers_.find(old);
+  if (found == containers_.end() || places_[found->second].shared || containers_.contains(now) ||
+      PySet_Contains(types.ptr(), reinterpret_cast<PyObject*>(Py_TYPE(old))) != 1 ||
+      !places_[found->second].detail.is_none()) {
+    return Match::Gone;
+  }
+  const uint32_t index = found->second;
+  if (const Match match = compare(index, now); match != Match::Holds) return match;
+  Place& place = places_[index];
+  containers_.erase(old);
+  containers_.emplace(now, index);
+  if (place.kind == Kind::Dict) dicts_.replace(place.slot, now);
+  replaced_.push_back(std::exchange(place.object, borrowed(now)));
+  return Match::Holds;
+}
+
+bool Snapshot::covers(PyObject* object) const {
+  return std::ranges::any_of(places_, [&](const Place& place) {
+    return place.object.ptr() == object || std::ranges::find(place.values, object, [](auto& v) {
+                                             return v.object.ptr();
+                                           }) != place.values.end();
+  });
+}
+
+int Snapshot::traverse(visitproc visit, void* arg) const {
+  for (const Place& place : places_) {
+    Py_VISIT(place.object.ptr());
+    Py_VISIT(place.detail.ptr());
+    for (const Value& value : place.values) Py_VISIT(value.object.ptr());
+  }
+  return 0;
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,95 @@
+#include "allocations.h"
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// A block may be freed on any thread, so a free is offered to every listener.
+struct Listeners {
+  std::atomic<size_t> count = 0;
+  std::mutex mutex;
+  std::vector<Allocations*> all;
+};
+
+Listeners& listeners() {
+  static auto* instance = new Listeners;
+  return *instance;
+}
+
+thread_local std::vector<Extent> recent;
+
+}  // namespace
+
+Allocations::Allocations(Allocations* (*current)()) {
+  using c10::CachingDeviceAllocator::TraceEntry;
+  // A tracker cannot be detached, so there is one, and it returns at once when nobody listens.
+  [[maybe_unused]] static const bool attached = [current] {
+    c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([current](const TraceEntry& e) {
+      if (listeners().count.load(std::memory_order_relaxed) == 0) return;
+      if (e.action_ == TraceEntry::ALLOC) {
+        if (Allocations* listener = current()) listener->add({e.addr_, e.addr_ + e.size_});
+      } else if (e.action_ == TraceEntry::FREE_REQUESTED) {
+        const std::lock_guard lock(listeners().mutex);
+        for (Allocations* listener : listeners().all) listener->forget(e.addr_);
+      }
+    });
+    return true;
+  }();
+  const std::lock_guard lock(listeners().mutex);
+  listeners().all.push_back(this);
+  ++listeners().count;
+}
+
+Allocations::~Allocations() {
+  const std::lock_guard lock(listeners().mutex);
+  std::erase(listeners().all, this);
+  --listeners().count;
+}
+
+void Allocations::add(Extent block) {
+  recent.push_back(block);
+  const std::lock_guard lock(mutex_);
+  live_[block.begin] = block.end;
+  ++total_;
+  bytes_ += block.bytes();
+  peak_ = std::max(peak_, bytes_);
+}
+
+void Allocations::forget(uintptr_t address) {
+  const std::lock_guard lock(mutex_);
+  const auto found = live_.find(address);
+  if (found == live_.end()) return;
+  bytes_ -= found->second - found->first;
+  live_.erase(found);
+}
+
+Extent Allocations::find(uintptr_t address) const {
+  const std::lock_guard lock(mutex_);
+  auto after = live_.upper_bound(address);
+  if (after == live_.begin() || (--after)->second <= address) return {};
+  return {after->first, after->second};
+}
+
+size_t Allocations::live_count() const {
+  const std::lock_guard lock(mutex_);
+  return live_.size();
+}
+
+size_t Allocations::total_count() const {
+  const std::lock_guard lock(mutex_);
+  return total_;
+}
+
+size_t Allocations::peak_bytes() const {
+  const std::lock_guard lock(mutex_);
+  return peak_;
+}
+
+std::vector<Extent> Allocations::take_recent() { return std::exchange(recent, {}); }
+
+}  // namespace cudagraph_ext::detail

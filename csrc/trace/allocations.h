@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "extent.h"
+
+namespace cudagraph_ext::detail {
+
+/// The GPU blocks that one call has allocated and not yet freed. The allocator reports under its
+/// own lock, so nothing here allocates GPU memory or waits for an interpreter.
+class Allocations {
+ public:
+  /// Starts to note the blocks allocated on any thread for which `current` returns this object.
+  /// `current` is the same function every time. Throws if the allocator cannot report.
+  explicit Allocations(Allocations* (*current)());
+  ~Allocations();
+  Allocations(const Allocations&) = delete;
+  Allocations& operator=(const Allocations&) = delete;
+
+  /// The live block that holds `address`, or an empty extent.
+  [[nodiscard]] Extent find(uintptr_t address) const;
+  [[nodiscard]] size_t live_count() const;
+  [[nodiscard]] size_t total_count() const;
+  [[nodiscard]] size_t peak_bytes() const;
+  /// Leaves a block out of `live_count`, as it is meant to outlive the call.
+  void forget(uintptr_t address);
+
+  /// The blocks that this thread has allocated since it last asked.
+  static std::vector<Extent> take_recent();
+
+ private:
+  void add(Extent block);
+
+  mutable std::mutex mutex_;
+  std::map<uintptr_t, uintptr_t> live_;
+  size_t total_ = 0;
+  size_t bytes_ = 0;
+  size_t peak_ = 0;
+};
+
+}  // namespace cudagraph_ext::detail

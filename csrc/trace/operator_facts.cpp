@@ -1,0 +1,124 @@
+#include "operator_facts.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+using Words = std::initializer_list<std::string_view>;
+
+bool is_one_of(std::string_view name, Words words) {
+  return std::ranges::find(words, name) != words.end();
+}
+
+bool has_one_of(std::string_view name, Words parts) {
+  return std::ranges::any_of(parts, [&](auto part) { return name.find(part) != name.npos; });
+}
+
+/// cuSOLVER, cuFFT and cuSPARSE keep device state in their handles and plans.
+bool has_hidden_state(std::string_view name) {
+  return has_one_of(name, {"linalg_", "cholesky", "lu_", "triangular", "geqrf", "ormqr", "_fft_",
+                           "sparse", "cslt"}) &&
+         !has_one_of(name, {"norm", "elu_", "glu_", "silu_", "cross", "vecdot"});
+}
+
+Effect effect_of(std::string_view name, const c10::Argument& argument, bool changes_data) {
+  if (argument.alias_info() != nullptr && argument.alias_info()->isWrite() && changes_data) {
+    const bool blind = argument.is_out() || is_one_of(name, {"copy_", "fill_", "zero_"});
+    return blind ? Effect::Overwrites : Effect::Updates;
+  }
+  if (argument.name().starts_with("running_") &&
+      !has_one_of(name, {"backward", "no_update", "no_training"})) {
+    return Effect::UpdatesInTraining;
+  }
+  return is_one_of(argument.name(), {"dropout_state", "reserve"}) ? Effect::Updates : Effect::Reads;
+}
+
+OperatorFacts describe(const c10::OperatorHandle& handle) {
+  const c10::FunctionSchema& schema = handle.schema();
+  OperatorFacts facts;
+  facts.name = schema.name();
+  facts.hash = std::hash<c10::OperatorName>()(schema.operator_name());
+  const bool aten = facts.name.starts_with("aten::");
+  const std::string_view name = aten ? std::string_view(facts.name).substr(6) : "";
+  const bool changes_data = !handle.hasTag(at::Tag::inplace_view) &&
+                            !is_one_of(name, {"record_stream", "requires_grad_", "retain_grad"});
+  for (const c10::Argument& argument : schema.arguments()) {
+    const auto index = static_cast<int>(facts.effects.size());
+    if (is_one_of(argument.name(), {"training", "use_input_stats"})) {
+      facts.training_argument = index;
+    }
+    if (argument.name() == "generator") facts.generator_argument = index;
+    facts.effects.push_back(effect_of(name, argument, changes_data));
+  }
+  facts.ignored = facts.name.starts_with("cudagraph_ext::") || facts.name.starts_with("profiler::");
+  facts.mutates = changes_data && std::ranges::any_of(schema.returns(), [](const auto& result) {
+                    return result.alias_info() != nullptr && result.alias_info()->isWrite();
+                  });
+  facts.understood = aten && !has_hidden_state(name);
+  facts.only_allocates = has_one_of(name, {"empty"});
+  facts.draws = !aten || handle.hasTag(at::Tag::nondeterministic_seeded);
+  facts.multiplies = is_one_of(name, {"mm", "bmm", "mv", "dot", "vdot", "addmm", "addmm_", "addmv",
+                                      "addmv_", "addbmm", "addbmm_", "baddbmm", "baddbmm_",
+                                      "_addmm_activation", "_int_mm", "_scaled_mm", "_grouped_mm"});
+  facts.reads_to_host = is_one_of(name, {"_local_scalar_dense", "nonzero", "_unique", "_unique2",
+                                         "unique_dim", "unique_consecutive"});
+  facts.copies = name == "copy_";
+  facts.cudnn_rnn = name == "_cudnn_rnn";
+  return facts;
+}
+
+}  // namespace
+
+const OperatorFacts* facts_of(const at::RecordFunction& event) {
+  static auto* mutex = new std::mutex;
+  static auto* known = new std::unordered_map<c10::OperatorName, OperatorFacts>;
+  const auto name = event.operator_name();
+  if (!name) return nullptr;
+  const std::lock_guard lock(*mutex);
+  auto found = known->find(*name);
+  if (found == known->end()) {
+    const auto handle = c10::Dispatcher::singleton().findSchema(*name);
+    if (!handle) return nullptr;
+    found = known->emplace(*name, describe(*handle)).first;
+  }
+  return found->second.ignored ? nullptr : &found->second;
+}
+
+double estimate_flops(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments) {
+  const auto sizes = [&](size_t i) {
+    const bool usable = i < arguments.size() && arguments[i].isTensor() &&
+                        arguments[i].toTensor().defined() && !arguments[i].toTensor().is_nested();
+    return usable ? arguments[i].toTensor().sizes() : c10::IntArrayRef();
+  };
+  const auto count = [](c10::IntArrayRef shape) {
+    return static_cast<double>(c10::multiply_integers(shape));
+  };
+  if (facts.multiplies) {
+    const size_t left = has_one_of(facts.name, {"add"}) ? 1 : 0;
+    const auto right = sizes(left + 1);
+    return 2 * count(sizes(left)) * (right.size() > 1 ? static_cast<double>(right.back()) : 1);
+  }
+  // For a convolution: the batch's positions, times the weights that each meets.
+  if (facts.name == "aten::convolution" && sizes(0).size() > 2) {
+    const double stride = count(arguments[3].toDimVector());
+    return 2 * count(sizes(0)) / std::max<double>(1, static_cast<double>(sizes(0)[1]) * stride) *
+           count(sizes(1));
+  }
+  if (facts.name == "aten::convolution_backward" && sizes(0).size() > 2) {
+    return 4 * count(sizes(0)) / std::max<double>(1, static_cast<double>(sizes(0)[1])) *
+           count(sizes(2));
+  }
+  if (facts.name.starts_with("aten::_scaled_dot_product") && sizes(1).size() == 4) {
+    const double passes = facts.name.ends_with("backward") ? 10 : 4;
+    return passes * count(sizes(0)) * static_cast<double>(sizes(1)[2]);
+  }
+  return 0;
+}
+
+}  // namespace cudagraph_ext::detail

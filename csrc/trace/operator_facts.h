@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace cudagraph_ext::detail {
+
+enum class Effect : uint8_t {
+  Reads,
+  Overwrites,
+  Updates,
+  UpdatesInTraining,  ///< The schema calls it an input, as it does running statistics.
+};
+
+/// What an operator's schema and name say about it.
+struct OperatorFacts {
+  std::string name;
+  uint64_t hash = 0;
+  std::vector<Effect> effects;  ///< One for each argument.
+  int training_argument = -1;
+  int generator_argument = -1;
+  bool ignored = false;     ///< Ours or the profiler's: not part of any call.
+  bool mutates = false;     ///< Its results are arguments that it wrote.
+  bool understood = false;  ///< It touches only its arguments and what it allocates.
+  bool only_allocates = false;
+  bool draws = false;
+  bool multiplies = false;  ///< It may use the cuBLAS workspace.
+  bool reads_to_host = false;
+  bool copies = false;
+  bool cudnn_rnn = false;
+};
+
+/// Null for an event that is not an operator. Any thread may ask.
+const OperatorFacts* facts_of(const at::RecordFunction& event);
+
+/// A rough count for products, convolutions and attention, and zero for all else.
+double estimate_flops(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);
+
+}  // namespace cudagraph_ext::detail

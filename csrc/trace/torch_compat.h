@@ -1,0 +1,63 @@
+#pragma once
+
+// All that differs between torch versions. These internals have no stable interface, so each
+// difference is detected from the headers rather than from a version number.
+
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <torch/csrc/autograd/edge.h>
+
+#include <memory>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+namespace cudagraph_ext::detail::compat {
+
+/// The key under which the tracer follows a call to autograd's threads.
+template <class Kind = c10::DebugInfoKind>
+Kind tracer_kind() {
+  if constexpr (std::is_enum_v<Kind>) {
+    return static_cast<Kind>(0xC6);
+  } else {
+    static constexpr std::string_view kName = "cudagraph_ext";
+    return Kind(&kName);
+  }
+}
+
+/// Autograd nodes were held by `shared_ptr`, and are now intrusive.
+using NodePointer = decltype(torch::autograd::Edge::function);
+
+template <class Node, class... Arguments>
+auto make_node(Arguments&&... arguments) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
+  } else {
+    return std::make_shared<Node>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+/// Whether all captures share a generator's device words, and must register it beforehand. Later
+/// versions give each capture its own words when it first draws.
+template <class TorchGraph, class Generator>
+constexpr bool kRegistersGenerators = requires(TorchGraph graph, Generator generator) {
+  graph.register_generator_state(generator);
+};
+
+template <class TorchGraph, class Generator>
+void register_generator(TorchGraph& graph, const Generator& generator) {
+  if constexpr (kRegistersGenerators<TorchGraph, Generator>) {
+    graph.register_generator_state(generator);
+  }
+}
+
+/// The address in an entry of the cuBLAS workspace table, which later also holds a size.
+template <class Entry>
+void* workspace_address(const Entry& entry) {
+  if constexpr (requires { entry.first; }) {
+    return entry.first.get();
+  } else {
+    return entry.get();
+  }
+}
+
+}  // namespace cudagraph_ext::detail::compat

@@ -1,0 +1,357 @@
+#include "tracer.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/hash.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <bit>
+#include <tuple>
+
+#include "torch_compat.h"
+
+namespace cudagraph_ext::detail {
+
+struct Tracer::Context : at::ObserverContext {
+  std::shared_ptr<Tracer> tracer;
+  const OperatorFacts* facts = nullptr;  ///< Null for a step of a backward pass.
+  Context* outermost = nullptr;
+  Context* interrupted = nullptr;
+  Operator record;
+  bool on_gpu = false;
+  bool writes = false;
+
+  /// This thread's outermost operator, and how many backward steps it is inside.
+  static inline thread_local Context* open = nullptr;
+  static inline thread_local int backward_depth = 0;
+};
+
+namespace {
+
+Allocations* current_allocations() {
+  Tracer* tracer = Tracer::current();
+  return tracer == nullptr ? nullptr : &tracer->allocations();
+}
+
+uint64_t fingerprint_of(const c10::IValue& value, uint64_t hash) {
+  const auto mix = [&](uint64_t word) { hash = c10::hash_combine(hash, word); };
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    if (!tensor.defined() || !is_plain(*tensor.unsafeGetTensorImpl())) return hash;
+    mix(static_cast<uint64_t>(tensor.scalar_type()));
+    for (const int64_t size : tensor.sizes()) mix(size);
+    // A Python number arrives as a tensor.
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu()) {
+      mix(std::hash<std::string_view>()(
+          {static_cast<const char*>(tensor.const_data_ptr()), tensor.itemsize()}));
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) hash = fingerprint_of(item, hash);
+  } else if (value.isInt()) {
+    mix(value.toInt());
+  } else if (value.isDouble()) {
+    mix(std::bit_cast<uint64_t>(value.toDouble()));
+  } else if (value.isBool()) {
+    mix(value.toBool() ? 1 : 0);
+  }
+  return hash;
+}
+
+void drop_autocast_casts() {
+  if (at::autocast::is_autocast_enabled(at::kCUDA)) at::autocast::clear_cache();
+}
+
+}  // namespace
+
+std::string& current_region() {
+  thread_local std::string region;
+  return region;
+}
+
+Tracer::Tracer(Frontend* frontend, Probe* probe)
+    : frontend_(frontend),
+      probe_(probe),
+      region_(&current_region()),
+      allocations_(current_allocations),
+      footprint_(allocations_) {}
+
+Tracer* Tracer::current() {
+  auto* tracer = static_cast<Tracer*>(c10::ThreadLocalDebugInfo::get(compat::tracer_kind()));
+  return tracer == nullptr || tracer->stopped_ ? nullptr : tracer;
+}
+
+std::string Tracer::module() {
+  if (Context::backward_depth > 0) {
+    const std::lock_guard lock(mutex_);
+    if (trace_.ran_backward) return backward_module_;
+  }
+  return frontend_ == nullptr ? std::string() : frontend_->module();
+}
+
+std::string Tracer::last_operator() {
+  const std::lock_guard lock(mutex_);
+  if (trace_.operators.empty()) return {};
+  const Operator& last = trace_.operators.back();
+  return last.name + (last.module.empty() ? "" : " in '" + last.module + "'");
+}
+
+void Tracer::object(Reason reason, bool firm) {
+  if (stopped_) return;
+  {
+    const std::lock_guard lock(mutex_);
+    if (trace_.objection && (trace_.firm_objection || !firm)) return;
+  }
+  if (reason.module.empty()) reason.module = module();
+  if (reason.location.empty() && frontend_ != nullptr) reason.location = frontend_->location();
+  {
+    const std::lock_guard lock(mutex_);
+    if (!trace_.objection) trace_.objection = std::move(reason);
+    trace_.firm_objection |= firm;
+  }
+  if (probe_ != nullptr) probe_->on_objection();
+}
+
+std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& event) {
+  Tracer* tracer = current();
+  if (tracer == nullptr) return nullptr;
+  const std::string_view name = event.name();
+  if (event.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+    tracer->note_backward_node(event);
+    return nullptr;
+  }
+  if (name.starts_with("gloo:")) {
+    tracer->object({"", "runs a Gloo collective, which goes through the CPU", "",
+                    "Use NCCL, or wrap the module inside DistributedDataParallel."});
+  }
+  const OperatorFacts* facts = facts_of(event);
+  const bool backward_step = name.starts_with("autograd::engine::evaluate_function");
+  if (Context::open == nullptr && !backward_step && event.seqNr() >= 0) {
+    std::string module = tracer->module();
+    const std::lock_guard lock(tracer->mutex_);
+    if (Context::backward_depth == 0 || !tracer->trace_.ran_backward) {
+      tracer->trace_.modules[event.seqNr()] = std::move(module);
+    }
+  }
+  if (facts == nullptr && !backward_step) return nullptr;
+
+  auto context = std::make_unique<Context>();
+  context->tracer = tracer->self_.lock();
+  context->facts = facts;
+  if (backward_step) {
+    ++Context::backward_depth;
+    if (tracer->probe_ != nullptr) tracer->probe_->before_backward();
+    if (tracer->frontend_ != nullptr) tracer->frontend_->enter_backward();
+    return context;
+  }
+  context->interrupted = Context::open;
+  const bool nested = Context::open != nullptr && Context::open->tracer == context->tracer;
+  context->outermost = nested ? Context::open : context.get();
+  Context::open = context->outermost;
+  // Torch swallows what a callback throws, and a trace with a hole in it must not be trusted.
+  try {
+    tracer->start_operator(*context, event);
+  } catch (const std::exception& error) {
+    context->outermost->record.understood = false;
+    tracer->object({"", "could not be traced at " + facts->name + ": " + error.what(), "",
+                    "Keep that operator outside the wrapped call."});
+  }
+  return context;
+}
+
+void Tracer::on_end(const at::RecordFunction& event, at::ObserverContext* opaque) {
+  auto* context = static_cast<Context*>(opaque);
+  if (context == nullptr) return;
+  Tracer& tracer = *context->tracer;
+  if (context->facts == nullptr) {
+    --Context::backward_depth;
+    if (!tracer.stopped_ && tracer.frontend_ != nullptr) tracer.frontend_->leave_backward();
+    return;
+  }
+  Context::open = context->interrupted;
+  if (!tracer.stopped_) tracer.end_operator(*context, event);
+}
+
+void Tracer::note_backward_node(const at::RecordFunction& event) {
+  const bool kept = torch::autograd::get_current_graph_task_keep_graph();
+  const std::lock_guard lock(mutex_);
+  trace_.ran_backward = true;
+  // A leaf's node has no number of its own, and belongs with the node that fed it.
+  if (event.seqNr() < 0) return;
+  if (!kept) trace_.spent_nodes.insert(event.seqNr());
+  const auto after = trace_.modules.upper_bound(event.seqNr());
+  backward_module_ = after == trace_.modules.begin() ? "" : std::prev(after)->second;
+}
+
+void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
+  const OperatorFacts& facts = *context.facts;
+  Operator& record = context.outermost->record;
+  const bool outermost = context.outermost == &context;
+  if (outermost) {
+    record.name = facts.name;
+    record.module = module();
+    record.region = *region_;
+    Allocations::take_recent();
+  }
+  record.understood &= facts.understood;
+  record.flops += estimate_flops(facts, event.inputs());
+  object_to_transfers(facts, event);
+  note_arguments(context, event);
+  {
+    const std::lock_guard lock(mutex_);
+    // Autograd adds gradients in place or not by reference counts, which a capture changes.
+    if (outermost && (Context::backward_depth == 0 || !trace_.ran_backward)) {
+      uint64_t hash = c10::hash_combine(trace_.fingerprint, facts.hash);
+      for (const c10::IValue& value : event.inputs()) hash = fingerprint_of(value, hash);
+      trace_.fingerprint = hash;
+    }
+    constexpr size_t kDropout = 11;
+    constexpr size_t kTrain = 12;
+    if (facts.cudnn_rnn && event.inputs()[kTrain].toBool()) {
+      trace_.rnn_dropout |= event.inputs()[kDropout].toDouble() > 0;
+    }
+  }
+  if (probe_ != nullptr) probe_->before({facts, event, record, outermost});
+}
+
+void Tracer::object_to_transfers(const OperatorFacts& facts, const at::RecordFunction& event) {
+  if (!facts.reads_to_host && !facts.copies) return;
+  const at::Tensor& first = event.inputs()[0].toTensor();
+  const at::Tensor& source = facts.copies ? event.inputs()[1].toTensor() : first;
+  const std::string by = " (" + Context::open->record.name + ")";
+  if (source.is_cuda() && (facts.reads_to_host || (first.is_cpu() && first.numel() > 0))) {
+    object({"", "reads a value from the GPU" + by, "",
+            "Keep the value on the GPU (torch.where, a mask), or read it outside the call."},
+           false);
+  } else if (facts.copies && source.is_cpu() && first.is_cuda() && first.numel() > 0) {
+    object({"", "copies data from the CPU to the GPU" + by, "",
+            "Make the tensor once, as a buffer, or pass it in already on the GPU."},
+           false);
+  }
+}
+
+void Tracer::note_arguments(Context& context, const at::RecordFunction& event) {
+  const OperatorFacts& facts = *context.facts;
+  const auto arguments = event.inputs();
+  if (facts.name == "aten::lift_fresh") {  // Its argument has just been made from Python data.
+    const std::lock_guard lock(mutex_);
+    footprint_.made(arguments[0].toTensor());
+  }
+  const bool training = facts.training_argument < 0 ||
+                        !arguments[facts.training_argument].isBool() ||
+                        arguments[facts.training_argument].toBool();
+  for (size_t i = 0; i < std::min(arguments.size(), facts.effects.size()); ++i) {
+    Effect effect = facts.effects[i];
+    if (effect == Effect::UpdatesInTraining) effect = training ? Effect::Updates : Effect::Reads;
+    for_each_tensor(arguments[i],
+                    [&](const at::Tensor& tensor) { note_tensor(context, tensor, effect); });
+  }
+}
+
+void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effect) {
+  Context& outermost = *context.outermost;
+  if (tensor._is_zerotensor()) return;
+  if (!is_plain(*tensor.unsafeGetTensorImpl())) {
+    outermost.on_gpu |= tensor.is_cuda();
+    outermost.record.understood = false;
+    object({"", "uses a sparse, nested or subclassed tensor (" + outermost.record.name + ")", "",
+            "Use dense tensors, or keep that operator outside the wrapped call."});
+    return;
+  }
+  const bool writes = effect != Effect::Reads;
+  bool elsewhere = false;
+  {
+    const std::lock_guard lock(mutex_);
+    // An operator's own CPU scratch may come from no operator; it is freed, and so forgotten.
+    footprint_.use(tensor, writes, &outermost.record);
+    if (!tensor.is_cuda()) return;
+    if (!trace_.device) trace_.device = tensor.get_device();
+    elsewhere = *trace_.device != tensor.get_device();
+    trace_.several_devices |= elsewhere;
+  }
+  if (elsewhere) {
+    object({"", "uses more than one GPU", "",
+            "Set cg.configure(enable_multi_device=True) to replay each GPU's modules."});
+  }
+  outermost.on_gpu = true;
+  outermost.writes |= writes;
+  const Extent extent = extent_of(*tensor.unsafeGetTensorImpl());
+  if (extent.bytes() == 0) return;
+  auto& accesses = outermost.record.accesses;
+  if (effect != Effect::Overwrites) accesses.push_back({extent.begin, extent.end, Use::Read});
+  if (writes) accesses.push_back({extent.begin, extent.end, Use::Write});
+}
+
+void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
+  const OperatorFacts& facts = *context.facts;
+  Operator& record = context.outermost->record;
+  const bool outermost = context.outermost == &context;
+  bool result_on_cpu = false;
+  for (const c10::IValue& value : event.outputs()) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (!is_plain(*tensor.unsafeGetTensorImpl())) return;
+      result_on_cpu |= tensor.is_cpu();
+      context.outermost->on_gpu |= tensor.is_cuda();
+      // An `out` argument may have been resized.
+      if (facts.mutates) note_tensor(context, tensor, Effect::Overwrites);
+      const std::lock_guard lock(mutex_);
+      if (tensor.is_cuda() && !trace_.device) trace_.device = tensor.get_device();
+      footprint_.made(tensor);
+    });
+  }
+  if (facts.generator_argument >= 0 && result_on_cpu) {
+    object({"", "draws random numbers on the CPU (" + record.name + ")", "",
+            "Draw them on the GPU, or outside the call."});
+  }
+  if (outermost) {
+    for (const Extent block : Allocations::take_recent()) {
+      record.accesses.push_back({block.begin, block.end, Use::Allocate});
+      context.writes |= !facts.only_allocates;
+    }
+  }
+  if (probe_ != nullptr) probe_->after({facts, event, record, outermost});
+  if (!outermost) return;
+  const auto key = [](const Access& access) {
+    return std::tie(access.begin, access.end, access.use);
+  };
+  std::ranges::sort(record.accesses, {}, key);
+  record.accesses.erase(std::ranges::unique(record.accesses).begin(), record.accesses.end());
+  // Work on the CPU may overlap another thread's on the GPU, whose nodes are not its own.
+  if (!context.on_gpu && record.understood) return;
+  const std::lock_guard lock(mutex_);
+  if (context.writes || !record.understood) ++trace_.launches;
+  if (!trace_.operators.empty() && record.first_node < trace_.operators.back().end_node) {
+    record.understood = false;
+    record.first_node = trace_.operators.back().end_node;
+    record.end_node = std::max(record.end_node, record.first_node);
+  }
+  trace_.operators.push_back(std::move(record));
+}
+
+Tracing::Tracing(Frontend* frontend, Probe* probe)
+    : tracer_(std::make_shared<Tracer>(frontend, probe)) {
+  drop_autocast_casts();
+  tracer_->self_ = tracer_;
+  guard_.emplace(compat::tracer_kind(), tracer_);
+  callback_ = at::addThreadLocalCallback(
+      at::RecordFunctionCallback(Tracer::on_start, Tracer::on_end)
+          .needsInputs(true)
+          .needsOutputs(true)
+          .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION,
+                   at::RecordScope::USER_SCOPE}));
+}
+
+void Tracing::stop() noexcept {
+  if (tracer_->stopped_.exchange(true)) return;
+  at::removeCallback(callback_);
+  guard_.reset();
+  drop_autocast_casts();
+}
+
+std::function<std::unique_ptr<Frontend>()>& frontend_factory() {
+  static auto* factory = new std::function<std::unique_ptr<Frontend>()>;
+  return *factory;
+}
+
+}  // namespace cudagraph_ext::detail

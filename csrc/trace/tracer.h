@@ -1,0 +1,137 @@
+#pragma once
+
+#include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "../plan/operator.h"
+#include "footprint.h"
+#include "frontend.h"
+#include "operator_facts.h"
+#include "reason.h"
+
+namespace cudagraph_ext::detail {
+
+/// An operator in progress, at any depth.
+struct Step {
+  const OperatorFacts& facts;
+  const at::RecordFunction& event;
+  Operator& outermost;
+  bool is_outermost;
+};
+
+/// A capture's side of the trace. It is called on the thread that runs the operator.
+class Probe {
+ public:
+  virtual ~Probe() = default;
+  virtual void before(const Step& step) = 0;
+  virtual void after(const Step& step) = 0;
+  virtual void before_backward() = 0;
+  /// What comes next cannot be captured.
+  virtual void on_objection() = 0;
+};
+
+/// The module that was running when autograd reached each sequence number.
+using ModulesBySequence = std::map<uint64_t, std::string>;
+
+/// What a call did.
+struct Trace {
+  std::vector<Operator> operators;
+  /// The operators outside backward passes, with their shapes and scalar arguments.
+  uint64_t fingerprint = 0;
+  size_t launches = 0;  ///< Operators that did work on a GPU.
+  std::optional<c10::DeviceIndex> device;
+  std::optional<Reason> objection;  ///< The first.
+  /// Whether an objection was about more than moving data between the GPU and the CPU.
+  bool firm_objection = false;
+  bool several_devices = false;
+  bool ran_backward = false;
+  bool rnn_dropout = false;
+  std::unordered_set<uint64_t> spent_nodes;  ///< Autograd nodes that a backward pass has freed.
+  ModulesBySequence modules;
+};
+
+/// Observes the operators of one call, on its thread and on autograd's. Read `trace()` and
+/// `footprint()` from the calling thread, while no backward pass runs.
+class Tracer : public c10::DebugInfoBase {
+ public:
+  Tracer(Frontend* frontend, Probe* probe);
+  /// The one that observes this thread.
+  static Tracer* current();
+
+  Trace& trace() { return trace_; }
+  Footprint& footprint() { return footprint_; }
+  Allocations& allocations() { return allocations_; }
+
+  /// Notes why the call cannot be captured, with the module and line if the reason has none.
+  void object(Reason reason, bool firm = true);
+  /// Names the operator that is running on this thread, or else the last one.
+  [[nodiscard]] std::string last_operator();
+
+ private:
+  friend class Tracing;
+  struct Context;
+
+  static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& event);
+  static void on_end(const at::RecordFunction& event, at::ObserverContext* context);
+  void start_operator(Context& context, const at::RecordFunction& event);
+  void end_operator(Context& context, const at::RecordFunction& event);
+  void note_arguments(Context& context, const at::RecordFunction& event);
+  void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
+  void object_to_transfers(const OperatorFacts& facts, const at::RecordFunction& event);
+  void note_backward_node(const at::RecordFunction& event);
+  std::string module();
+
+  Frontend* frontend_;
+  Probe* probe_;
+  const std::string* region_;
+  std::weak_ptr<Tracer> self_;
+  std::atomic<bool> stopped_ = false;
+  std::mutex mutex_;
+  Allocations allocations_;
+  Footprint footprint_;
+  Trace trace_;
+  std::string backward_module_;
+};
+
+/// Runs a tracer on this thread until it is stopped or destroyed. A call under it does its own
+/// autocast casts, and leaves none behind.
+class Tracing {
+ public:
+  explicit Tracing(Frontend* frontend, Probe* probe = nullptr);
+  ~Tracing() { stop(); }
+  Tracing(const Tracing&) = delete;
+  Tracing& operator=(const Tracing&) = delete;
+
+  void stop() noexcept;
+  Tracer* operator->() const { return tracer_.get(); }
+  Tracer& operator*() const { return *tracer_; }
+
+ private:
+  std::shared_ptr<Tracer> tracer_;
+  std::optional<c10::DebugInfoGuard> guard_;
+  at::CallbackHandle callback_;
+};
+
+/// This thread's open regions, joined with dots.
+std::string& current_region();
+
+/// Calls `visit` with each defined tensor in an operator's argument or result.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
+  }
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,70 @@
+"""Run PyTorch models as CUDA graphs: one line, eager's bits, and control over every node.
+
+fast = torch_cudagraph_ext.graphed(model)
+"""
+
+from ._build import check_torch as _check_torch
+
+_check_torch()
+
+from . import _ops  # noqa: F401
+from ._build import cmake_prefix_path
+from ._capturable import capturable
+from ._controls import explain, freeze, graphs, reset, unwrap
+from ._graph import (
+    CaptureError,
+    ExecNodeState,
+    Graph,
+    GraphError,
+    KernelNodeAttribute,
+    Node,
+    NodeSelection,
+    region,
+)
+from ._graphed import graphed
+from ._options import BackendOptions, configure, options, priority_range, select_device
+from ._report import FallbackWarning, Reason, Report, Segment
+from ._script import script
+from ._values import (
+    AttributeKind,
+    CaptureMode,
+    ClusterSchedulingPolicy,
+    DebugPrintOptions,
+    DeviceSelectionStrategy,
+    GraphStatistics,
+)
+
+__all__ = [
+    "AttributeKind",
+    "BackendOptions",
+    "CaptureError",
+    "CaptureMode",
+    "ClusterSchedulingPolicy",
+    "DebugPrintOptions",
+    "DeviceSelectionStrategy",
+    "ExecNodeState",
+    "FallbackWarning",
+    "Graph",
+    "GraphError",
+    "GraphStatistics",
+    "KernelNodeAttribute",
+    "Node",
+    "NodeSelection",
+    "Reason",
+    "Report",
+    "Segment",
+    "capturable",
+    "cmake_prefix_path",
+    "configure",
+    "explain",
+    "freeze",
+    "graphed",
+    "graphs",
+    "options",
+    "priority_range",
+    "region",
+    "reset",
+    "script",
+    "select_device",
+    "unwrap",
+]

@@ -1,0 +1,103 @@
+"""What a piece of Python code can read, going by its text."""
+
+import dataclasses
+import dis
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType
+
+import torch
+from torch.nn import Module
+
+__all__ = ["OWN_FOLDER", "STANDARD_FOLDER", "TORCH_FOLDER", "Module", "Text", "is_library", "read"]
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
+STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+
+_LIBRARIES = frozenset({"torch", "triton", __package__, *sys.stdlib_module_names}) - {"test"}
+_BY_NAME = frozenset({"getattr", "hasattr", "setattr"})
+_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_CONST")
+
+
+def is_library(module_name: object) -> bool:
+    """Whether a module is torch's, ours or Python's own. Their globals are caches and locks."""
+    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """The names in one function."""
+
+    code: CodeType
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """All that could be an attribute: its names, its strings, and the name that finds it."""
+        return frozenset((self.code.co_name, *self.code.co_names, *_strings(self.code.co_consts)))
+
+    @functools.cached_property
+    def _instructions(self) -> list[dis.Instruction]:
+        return [i for i in dis.get_instructions(self.code) if i.opname != "EXTENDED_ARG"]
+
+    @functools.cached_property
+    def globals(self) -> frozenset[str]:
+        if "globals" in self.code.co_names:
+            return self.names
+        return frozenset(i.argval for i in self._instructions if i.opname.endswith(("_GLOBAL", "_NAME")))
+
+    @functools.cached_property
+    def imports(self) -> frozenset[str]:
+        return frozenset(i.argval for i in self._instructions if i.opname == "IMPORT_NAME")
+
+    @functools.cached_property
+    def computes_names(self) -> bool:
+        """Whether it may read an attribute whose name is not among `names`."""
+        if not {"vars", "__dict__", "attrgetter"}.isdisjoint(self.code.co_names):
+            return True
+        return any(
+            i.opname == "LOAD_GLOBAL" and i.argval in _BY_NAME and not self._names_a_literal(at)
+            for at, i in enumerate(self._instructions)
+        )
+
+    def _names_a_literal(self, at: int) -> bool:
+        """For `getattr(a.b, "c")` and `getattr(a.b, "c", d)`."""
+        arguments = []
+        for instruction in self._instructions[at + 1 :]:
+            if instruction.opname.startswith(("CALL", "PRECALL")):
+                return 2 <= len(arguments) == instruction.arg and isinstance(arguments[1], str)
+            if not instruction.opname.startswith(_SIMPLE_LOADS):
+                break
+            if instruction.opname != "LOAD_ATTR":
+                arguments.append(instruction.argval if instruction.opname == "LOAD_CONST" else None)
+        return False
+
+    def line_of(self, name: str, operation: str) -> int | None:
+        """The first line with an instruction such as "STORE" or "LOAD" on `name`."""
+        lines = dict(dis.findlinestarts(self.code))
+        line = None
+        for instruction in self._instructions:
+            line = lines.get(instruction.offset, line)
+            if instruction.opname.startswith(operation) and instruction.argval == name:
+                return line
+        return None
+
+
+def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str) and constant.isidentifier():
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
+
+
+@functools.lru_cache(maxsize=8192)
+def _read(code: CodeType, _file: str) -> Text:
+    return Text(code)
+
+
+def read(code: CodeType) -> Text:
+    """Code objects compare equal across files, so the file is part of the key."""
+    return _read(code, code.co_filename)

@@ -1,0 +1,146 @@
+"""How arguments and results of other types than tuple, list and dict come apart and together."""
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import numbers
+import pathlib
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+VALUE, CONTAINER, OBJECT, SINGLETON = range(4)
+
+COMPARED_TYPES = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, torch.device, torch.dtype}
+)
+"""Immutable types whose equal values are interchangeable, and are compared without Python code."""
+
+REPLACEABLE_TYPES = frozenset(
+    {list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict}
+)
+"""Containers that are nothing but their contents."""
+
+_VALUES = (
+    *COMPARED_TYPES,
+    numbers.Number,
+    enum.Enum,
+    decimal.Decimal,
+    fractions.Fraction,
+    pathlib.PurePath,
+    datetime.date,
+    types.EllipsisType,
+    torch.layout,
+    torch.memory_format,
+)
+_BUILT_IN = (tuple, list, collections.deque, dict)
+_HEAP_TYPE = 1 << 9
+
+Parts = tuple[list[Any], dict[str, Any]]
+
+
+def classify(cls: type) -> int:
+    """Whether an argument of this type counts by its `repr`, by its contents or by its identity."""
+    if issubclass(cls, _VALUES) or (cls.__module__ == "numpy" and cls.__name__.startswith("bool")):
+        return VALUE
+    if issubclass(cls, (*_BUILT_IN, slice)) or (
+        _is_plain(cls)
+        and not issubclass(cls, torch.nn.Module)
+        and (dataclasses.is_dataclass(cls) or issubclass(cls, (Mapping, Sequence)))
+    ):
+        return CONTAINER
+    return SINGLETON if issubclass(cls, (type, types.ModuleType)) else OBJECT
+
+
+def _is_plain(cls: type) -> bool:
+    """Whether its instances are nothing but their attributes."""
+    return all(
+        base in (object, types.SimpleNamespace)
+        or (base.__flags__ & _HEAP_TYPE and not _has_native_constructor(base))
+        for base in cls.__mro__
+    )
+
+
+def _has_native_constructor(cls: type) -> bool:
+    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def slots_of(cls: type) -> dict[str, Any]:
+    """The descriptors of the `__slots__` of a class and its bases, by name."""
+    return {
+        name: member
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def take_apart(value: Any) -> Parts | None:
+    """An object's items and attributes, or `None` if they are not all that it is."""
+    cls = type(value)
+    items: list[Any] = []
+    if isinstance(value, slice):
+        items = [value.start, value.stop, value.step]
+    elif isinstance(value, dict):
+        base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        items = [part for item in base.items(value) for part in item]
+    elif isinstance(value, _BUILT_IN):
+        items = list(next(base for base in _BUILT_IN if isinstance(value, base)).__iter__(value))
+    elif not _is_plain(cls) or hasattr(cls, "__del__"):
+        return None
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name, slot in slots_of(cls).items():
+        if hasattr(value, name):
+            attributes[name] = slot.__get__(value)
+    if isinstance(value, collections.defaultdict):
+        attributes["default_factory"] = value.default_factory
+    elif isinstance(value, collections.deque):
+        items.append(value.maxlen)
+    elif isinstance(value, collections.UserDict):
+        # A tokenizer's output carries native objects, new with each text, beside its tensors.
+        attributes = {k: None if _holds_native(v) else v for k, v in attributes.items()}
+    return items, attributes
+
+
+def _holds_native(value: object) -> bool:
+    return isinstance(value, list) and any(
+        classify(type(item)) == OBJECT and not isinstance(item, torch.Tensor)
+        and not _is_plain(type(item))
+        for item in value
+    )
+
+
+def put_together(cls: Any, parts: Parts) -> Any:
+    """The inverse of `take_apart`. No code of the class runs, as it did when the call made one."""
+    items, attributes = parts
+    value: Any
+    if cls is slice:
+        return slice(*items)
+    if issubclass(cls, tuple):
+        native = next(base for base in cls.__mro__ if _has_native_constructor(base))
+        value = native.__new__(cls, items)
+    elif issubclass(cls, dict):
+        value = dict.__new__(cls)
+        base = collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+        for key, item in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(value, key, item)
+    elif issubclass(cls, list):
+        value = list.__new__(cls)
+        list.extend(value, items)
+    elif issubclass(cls, collections.deque):
+        value = collections.deque.__new__(cls)
+        collections.deque.__init__(value, items[:-1], items[-1])
+    else:
+        value = (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object).__new__(cls)
+    for name, attribute in attributes.items():
+        if isinstance(getattr(cls, name, None), types.MemberDescriptorType):
+            getattr(cls, name).__set__(value, attribute)
+        else:
+            vars(value)[name] = attribute
+    return value

@@ -1,0 +1,53 @@
+"""A wrapped function or method."""
+
+import copy
+import functools
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from . import _C
+from ._wrapper import Options, Wrapper, callee_for, recipe
+
+
+class GraphedFunction(Wrapper):
+    """Has the target's name, docstring and signature."""
+
+    def __init__(self, target: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, target, updated=())
+        owner = getattr(target, "__self__", None)
+        self._cg_original = target
+        self._cg_options = options
+        name = getattr(target, "__name__", type(target).__name__)
+        self._cg_engine = _C.Wrapper(options.for_engine(name))
+        module = owner if isinstance(owner, Module) else None
+        self._cg_call = callee_for(self._cg_engine, target, module, hooks=False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._cg_original(*args, **kwargs)
+        return self._cg_call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a decorated method, it gets the instance as an argument."""
+        binds = instance is not None and isinstance(self._cg_original, types.FunctionType)
+        return types.MethodType(self, instance) if binds else self
+
+    def __repr__(self) -> str:
+        return f"graphed({self._cg_original!r})"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function has taken its original's name, so it is pickled by that."""
+        name = getattr(self, "__qualname__", "")
+        try:
+            named = pkgutil.resolve_name(f"{self.__module__}:{name}")
+        except (ImportError, AttributeError, ValueError):
+            named = None
+        return name if named is self else recipe(self, self._cg_original)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphedFunction":
+        return GraphedFunction(copy.deepcopy(self._cg_original, memo), self._cg_options)

@@ -1,0 +1,89 @@
+"""The one line."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+from torch.nn import Module
+
+from ._function import GraphedFunction
+from ._module import wrap_module
+from ._wrapper import Options, Rule
+
+_Target = TypeVar("_Target", bound=Callable[..., Any])
+_DECORATOR: Any = object()
+
+
+@overload
+def graphed(
+    target: _Target,
+    *,
+    name: str | None = None,
+    warmup: int = 2,
+    strict: bool = False,
+    max_graphs: int = 32,
+    max_memory: int | None = None,
+    optimize: bool = True,
+    attributes: Iterable[Rule] = (),
+) -> _Target: ...
+
+
+@overload
+def graphed(
+    *,
+    name: str | None = None,
+    warmup: int = 2,
+    strict: bool = False,
+    max_graphs: int = 32,
+    max_memory: int | None = None,
+    optimize: bool = True,
+    attributes: Iterable[Rule] = (),
+) -> Callable[[_Target], _Target]: ...
+
+
+def graphed(
+    target: Any = _DECORATOR,
+    *,
+    name: str | None = None,
+    warmup: int = 2,
+    strict: bool = False,
+    max_graphs: int = 32,
+    max_memory: int | None = None,
+    optimize: bool = True,
+    attributes: Iterable[Rule] = (),
+) -> Any:
+    """Return `target` running as CUDA graphs, with the same results, gradients and side effects.
+
+    `target` is a module, a function or a method; without one, this is a decorator. A wrapped
+    module shares everything with the original, which stays eager. What cannot be captured whole
+    runs eagerly around the largest modules that can be, and `explain` says why.
+
+    Args:
+        name: Names its graphs and its messages. By default the target's own.
+        warmup: How many calls of each signature run eagerly before one is captured; at least 1.
+        strict: Raise `CaptureError` where a call cannot be captured whole.
+        max_graphs: How many signatures it keeps. Beyond that, one gets in only by being used
+            clearly more than another.
+        max_memory: The bytes of graph memory that it may hold. By default a quarter of the GPU's.
+        optimize: Let independent kernels overlap, where that proves faster.
+        attributes: Pairs of node filters and a `KernelNodeAttribute`, for every graph that it
+            captures: ``[({"module": "encoder.*"}, KernelNodeAttribute.priority(-5))]``.
+    """
+    options = Options.of(
+        name=name,
+        warmup=warmup,
+        strict=strict,
+        max_graphs=max_graphs,
+        max_memory=max_memory,
+        optimize=optimize,
+        attributes=attributes,
+    )
+
+    def wrap(target: Any) -> Any:
+        if isinstance(target, Module):
+            return wrap_module(target, options)
+        if isinstance(target, type) or not callable(target):
+            kind = f"the class {target.__name__}" if isinstance(target, type) else type(target).__name__
+            raise TypeError(f"graphed takes a module, a function or a method; found {kind}")
+        return GraphedFunction(target, options)
+
+    return wrap if target is _DECORATOR else wrap(target)

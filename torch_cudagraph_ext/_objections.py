@@ -1,0 +1,38 @@
+"""What torch's training tools keep in C++, where no guard can see it."""
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _C
+from ._knowledge import Knowledge, ReasonFields
+
+TRAINERS = (torch.optim.Optimizer, DistributedDataParallel)
+
+_DDP_TIMED_STEPS = 10
+
+
+def find(knowledge: Knowledge, trainers: list[Any]) -> ReasonFields | None:
+    """Why a call that uses these optimizers and DDP models cannot be captured, if it cannot."""
+    for trainer in trainers:
+        if isinstance(trainer, torch.optim.Optimizer):
+            stock = not all(group.get("capturable", True) for group in trainer.param_groups)
+            if stock and knowledge.ran("optim/", "step"):
+                cause = f"steps an optimizer that is not capturable ({type(trainer).__name__})"
+                remedy = "Pass the optimizer through cg.capturable."
+                return "", cause, knowledge.locate(["step"]), remedy
+        elif knowledge.ran("nn/parallel/distributed.py", "_pre_forward"):
+            if not knowledge.ran("autograd/graph.py", "_engine_run_backward"):
+                cause = "runs DistributedDataParallel's forward pass without its backward pass"
+                return "", cause, "", "Wrap the module inside it, or the whole step around it."
+            knowledge.distributed.add(trainer)
+    return None
+
+
+def warming_up(knowledge: Knowledge, scripted: bool) -> bool:
+    """Whether TorchScript is still optimizing, or DDP is still timing its first steps."""
+    return (scripted and knowledge.follows <= _C._script_settling_calls()) or any(
+        model._get_ddp_logging_data().get("iteration", 0) < _DDP_TIMED_STEPS
+        for model in knowledge.distributed
+    )

@@ -1,0 +1,173 @@
+"""Replays the modules that a call makes, where the call itself cannot be captured."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+
+from . import _C
+from ._knowledge import Knowledge, Namespace, ReasonFields
+from ._state import Passage, State
+
+# `Module.__call__` prefers the first of these to its own code, and that looks up the second.
+_CALL, _FORWARD = "_compiled_call_impl", "forward"
+
+_doors_lock = threading.RLock()
+
+
+class Door(Passage):
+    """Stands in a module's dict while its parent runs, and leads that thread to a segment.
+
+    Nothing stays behind, so the model is as its user wrote it whenever no wrapper is running it.
+    """
+
+    __slots__ = ("_cg_original", "callees")
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self._cg_original = original
+        self.callees: dict[int, Callable[..., Any]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.callees.get(threading.get_ident(), self._cg_original)(*args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._cg_original
+
+
+OpenDoors = list[tuple[dict[str, Any], str, Door]]
+
+
+class Site:
+    """The Python side of one callable that a wrapper replays: the target, or a segment."""
+
+    def __init__(
+        self, engine: _C.Wrapper, target: object, module: Module | None, prefix: str, hooks: bool
+    ) -> None:
+        self.module = module
+        self.prefix = prefix
+        self.knowledge = Knowledge()
+        self._engine = engine
+        self._target = target
+        self._runs_hooks = hooks
+        self._called: list[tuple[weakref.ref[Module], str]] = []
+        self._called_names: set[str] = set()
+        self._segments: dict[tuple[int, str], Callable[..., Any]] = {}
+
+    def state(self, arguments: list[object]) -> State:
+        return State(self.knowledge, self._target, arguments, self.prefix)
+
+    def learn(
+        self,
+        token: list[tuple[Any, bytes]],
+        code: list[tuple[CodeType, Namespace]],
+        wide: set[tuple[CodeType, type]],
+        children: dict[int, tuple[Module, str]],
+        compiled: bool,
+    ) -> tuple[bool, ReasonFields | None]:
+        """Take in a followed call. Return whether it ran new code, and any objection to it."""
+        knowledge = self.knowledge
+        new = knowledge.add(code) | knowledge.widen(wide) | (compiled > knowledge.compiled)
+        knowledge.compiled |= compiled
+        self._called_names.update(name for _, name in children.values())
+        if children:
+            self._called = [(weakref.ref(child), name) for child, name in children.values()]
+        return new, knowledge.end(token)
+
+    def open_doors(self) -> OpenDoors:
+        """Send this thread's calls of the pieces to their segments, until `close_doors`."""
+        thread = threading.get_ident()
+        segments = {}
+        opened = []
+        with _doors_lock:
+            for module, name, key in self._pieces():
+                attributes = vars(module)
+                door = attributes.get(key)
+                if door is not None and (type(door) is not Door or thread in door.callees):
+                    continue
+                callee = self._segments.get((id(module), key)) or self._segment(module, name, key)
+                segments[id(module), key] = callee
+                if _C._is_too_small(callee):
+                    continue
+                door = attributes[key] = door or Door(_bare(module, key))
+                door.callees[thread] = callee
+                opened.append((attributes, key, door))
+        self._segments = segments
+        return opened
+
+    def close_doors(self, opened: OpenDoors) -> None:
+        thread = threading.get_ident()
+        with _doors_lock:
+            for attributes, key, door in opened:
+                del door.callees[thread]
+                if not door.callees and attributes.get(key) is door:
+                    del attributes[key]
+
+    def _segment(self, module: Module, name: str, key: str) -> Callable[..., Any]:
+        target = _bare(module, key)
+        site = Site(self._engine, target, module, name, hooks=key == _CALL)
+        label = name or ("" if module is self.module else type(module).__name__)
+        return self._engine.callee(target, site, label)
+
+    def _pieces(self) -> Iterator[tuple[Module, str, str]]:
+        module = self.module
+        if module is None:
+            for reference, name in self._called:
+                if (child := reference()) is not None and _may_gain(child):
+                    yield child, name, _CALL
+        elif _is_sealed(module):
+            return
+        elif self._runs_hooks and _has_hooks(module) and _has_bare_forward(module):
+            yield module, self.prefix, _FORWARD
+        else:
+            yield from self._children(module, self.prefix)
+
+    def _children(self, module: Module, prefix: str) -> Iterator[tuple[Module, str, str]]:
+        for key, child in module._modules.items():
+            if child is None or not _may_gain(child):
+                continue
+            name = f"{prefix}.{key}" if prefix else key
+            if type(child).forward is not Module.forward:
+                yield child, name, _CALL
+            # A list of modules is never called, and neither is one that is used by its methods.
+            if name not in self._called_names and not _is_sealed(child):
+                yield from self._children(child, name)
+
+
+def _bare(module: Module, key: str) -> Callable[..., Any]:
+    method: Callable[..., Any] = (
+        module._call_impl if key == _CALL else type(module).forward.__get__(module)
+    )
+    return method
+
+
+def _may_gain(module: Module) -> bool:
+    """A wrapper looks after itself, and torch's own leaves are one operator each, but for RNNs."""
+    if isinstance(module, Passage):
+        return False
+    own = not type(module).__module__.startswith("torch.nn.modules.")
+    return own or bool(module._modules) or isinstance(module, torch.nn.RNNBase)
+
+
+def _is_sealed(module: Module) -> bool:
+    """Whether its children are called by a compiler's code and not by its own."""
+    return "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+
+
+def _has_hooks(module: Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._has_any_global_hook()
+    )
+
+
+def _has_bare_forward(module: Module) -> bool:
+    return type(vars(module).get(_FORWARD, Door)) in (Door, type)

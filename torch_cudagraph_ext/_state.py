@@ -1,0 +1,291 @@
+"""Finds the Python state that a call can read. The engine then watches it for changes."""
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import gc
+import io
+import logging
+import os
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from . import _code, _objections
+from ._containers import COMPARED_TYPES, slots_of
+from ._knowledge import Knowledge, ReasonFields, is_numpy_generator
+
+# The same numbers as in the engine's snapshot.h.
+DICT, SEQUENCE, CELL, CONTEXT_VAR, SLOT, THREAD_DICT, OBJECT, BUFFER = range(8)
+
+_MAX_BUFFER_BYTES = 1 << 16
+_MAX_OBJECTS = 500_000
+_HEAP_TYPE = 1 << 9
+_REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
+_COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
+_INERT = (logging.Logger, io.IOBase, types.CodeType, types.FrameType, torch.Generator)
+_LINKS = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+class Passage:
+    """Marks our own objects, which stand for what `_cg_original` is."""
+
+    __slots__ = ()
+    _cg_original: Any
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Path:
+    """How a value was reached, for messages."""
+
+    parent: "Path | None"
+    key: str | int
+    module: str = ""
+
+    def keys(self) -> list[str | int]:
+        own = [] if self.key in _REGISTRIES else [self.key]
+        return own if self.parent is None else self.parent.keys() + own
+
+
+class State:
+    """The places that hold a call's state, from its target, its arguments and its globals.
+
+    An attribute counts if the code that ran names it; a container counts whole.
+    """
+
+    def __init__(self, knowledge: Knowledge, target: object, arguments: list[object], prefix: str):
+        self._knowledge = knowledge
+        self._arguments = {id(argument) for argument in arguments}
+        self.objection: ReasonFields | None = None
+        self.reads_gradients = "grad" in knowledge.names
+        self._differentiates = knowledge.ran("autograd/graph.py", "_engine_run_backward")
+        roots = [(target, Path(None, "self", prefix))]
+        roots += [(argument, Path(None, type(argument).__name__, prefix)) for argument in arguments]
+        self._walk(roots, prefix)
+        # Compiled code has the user's functions inlined, so they never run and must be found.
+        while knowledge.compiled and knowledge.add(self._unrun):
+            self._walk(roots, prefix)
+        knowledge.generators = self._generators
+        self.objection = self.objection or _objections.find(knowledge, self._trainers)
+
+    def let_go(self) -> None:
+        """Drop every reference to the user's objects, once the engine has its own."""
+        for found in (self.places, self.tensors, self._unrun, self._trainers, self.scripts):
+            found.clear()
+        self._seen.clear()
+
+    def warming_up(self) -> bool:
+        return _objections.warming_up(self._knowledge, self._scripted)
+
+    def describe(self, place: int, key: str | None) -> ReasonFields:
+        """The module, the name and the user's line of a change."""
+        path = self._paths[place]
+        keys = [k for k in (*path.keys(), key) if k is not None and k != ""]
+        name = "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in keys).lstrip(".")
+        words = [k for k in keys if isinstance(k, str) and k != "self"]
+        return path.module, name, self._knowledge.locate(words), ""
+
+    def _walk(self, roots: list[tuple[object, Path]], prefix: str) -> None:
+        self.places: list[tuple[int, object, object, bool]] = []
+        self.tensors: list[torch.Tensor] = []
+        self.scripts: list[object] = []
+        self._paths: list[Path] = []
+        self._seen: dict[int, object] = {}
+        self._shared: set[int] = set()
+        self._unrun: list[tuple[types.CodeType, dict[str, Any]]] = []
+        self._generators: list[object] = []
+        self._trainers: list[object] = []
+        self._open = collections.deque((value, path, False) for value, path in roots)
+        for scope, names in self._knowledge.globals.values():
+            inert = _code.is_library(scope.get("__name__"))
+            self._place(DICT, scope, names, Path(None, "", prefix))
+            for name in names & scope.keys():
+                if not (inert and isinstance(scope[name], types.ModuleType | type)):
+                    self._reach(scope[name], Path(None, name, prefix))
+        for name in self._knowledge.imports:
+            self._reach(sys.modules.get(name), Path(None, name, prefix))
+        while self._open:
+            value, path, wide = self._open.popleft()
+            if id(value) in self._seen:
+                self._shared.add(id(value))
+            elif len(self._seen) < _MAX_OBJECTS:
+                self._seen[id(value)] = value
+                self._visit(value, path, wide)
+            else:
+                self._object(f"can reach over {_MAX_OBJECTS} Python objects", path)
+                break
+        self._scripted = bool(self.scripts)
+        self.places = [(k, it, detail, id(it) in self._shared) for k, it, detail, _ in self.places]
+
+    def _reach(self, value: object, path: Path, wide: bool = False) -> None:
+        if type(value) not in COMPARED_TYPES:
+            self._open.append((value, path, wide))
+
+    def _place(self, kind: int, holder: object, detail: object, path: Path) -> None:
+        self.places.append((kind, holder, detail, False))
+        self._paths.append(path)
+
+    def _object(self, cause: str, path: Path) -> None:
+        words = [key for key in path.keys() if isinstance(key, str) and key]
+        self.objection = self.objection or (
+            path.module,
+            f"{cause} ({'.'.join(words)})",
+            self._knowledge.locate(words),
+            "Pass what the call needs of it as an argument.",
+        )
+
+    def _visit(self, value: Any, path: Path, wide: bool) -> None:
+        cls = type(value)
+        if issubclass(cls, torch.Tensor):
+            self._visit_tensor(value, path)
+        elif issubclass(cls, Passage):
+            self._reach(value._cg_original, path, wide)
+        elif cls in _LINKS:
+            for link in _LINKS[cls]:
+                self._reach(getattr(value, link), path)
+        elif cls is types.FunctionType:
+            self._visit_function(value, path)
+        elif issubclass(cls, type):
+            self._visit_class(value, path)
+        elif issubclass(cls, types.ModuleType):
+            self._visit_python_module(value, path)
+        elif cls is weakref.ref:
+            self._reach(value(), path)
+        elif cls is contextvars.ContextVar:
+            self._place(CONTEXT_VAR, value, None, path)
+            self._reach(value.get(None), path)
+        elif is_numpy_generator(value):
+            self._generators.append(value)
+        elif issubclass(cls, _INERT):
+            pass
+        elif hasattr(cls, "__next__") and not cls.__flags__ & _HEAP_TYPE or cls.__module__ == "itertools":
+            self._object("uses an iterator, whose position cannot be watched", path)
+        else:
+            self._visit_contents(value, path)
+            if issubclass(cls, torch.nn.Module) or not str(cls.__module__).startswith(_COMPILER_PACKAGES):
+                self._visit_instance(value, path, wide)
+
+    def _visit_tensor(self, tensor: torch.Tensor, path: Path) -> None:
+        self.tensors.append(tensor)
+        if self._differentiates and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            self._reach(tensor._backward_hooks, path)
+            self._reach(tensor._post_accumulate_grad_hooks, path)
+
+    def _visit_contents(self, value: Any, path: Path) -> None:
+        cls = type(value)
+        if issubclass(cls, dict):
+            self._place(DICT, value, None, path)
+            children = path.key == "_modules"
+            for key, item in list(dict.items(value)):
+                label = key if type(key) in (str, int) else "..."
+                module = f"{path.module}.{key}".lstrip(".") if children else path.module
+                self._reach(key, path)
+                self._reach(item, Path(path, label, module))
+        elif issubclass(cls, list | set | collections.deque | tuple | frozenset):
+            if not issubclass(cls, tuple | frozenset):
+                self._place(SEQUENCE, value, None, path)
+            for index, item in enumerate(list(value)):
+                if type(item) not in COMPARED_TYPES:
+                    self._reach(item, Path(path, index, path.module))
+        elif cls.__name__ in ("ndarray", "bytearray", "array", "memmap"):
+            if getattr(value, "nbytes", len(value) if cls is bytearray else 0) > _MAX_BUFFER_BYTES:
+                self._object("uses a large array on the CPU", path)
+            elif getattr(getattr(value, "dtype", None), "kind", "f") in "biufc":
+                self._place(BUFFER, value, None, path)
+
+    def _visit_instance(self, value: Any, path: Path, wide: bool) -> None:
+        cls = type(value)
+        knowledge = self._knowledge
+        is_module = issubclass(cls, torch.nn.Module)
+        widens = cls in knowledge.wide_types or (is_module and knowledge.compiled)
+        names = None if widens or (wide and not is_module) else knowledge.names
+        if issubclass(cls, torch.jit.ScriptModule) and hasattr(value, "_c"):
+            self.scripts.append(value._c)
+        elif issubclass(cls, _objections.TRAINERS):
+            self._trainers.append(value)
+        if cls.__flags__ & _HEAP_TYPE:
+            self._reach(cls, path)
+        for name, slot in slots_of(cls).items():
+            if names is None or name in names:
+                self._place(SLOT, value, slot, Path(path, name, path.module))
+                self._reach(getattr(value, name, None), Path(path, name, path.module), widens)
+        if issubclass(cls, threading.local):
+            self._place(THREAD_DICT, value, names, path)
+            self._reach_attributes(vars(value), names, path, widens)
+        elif cls.__dictoffset__ and cls not in (collections.OrderedDict,):
+            attributes = object.__getattribute__(value, "__dict__")
+            # An argument's type is in the signature, and the argument must be free to die.
+            if id(value) not in self._arguments:
+                self._place(OBJECT, value, None if is_module else True, path)
+            self._place(DICT, attributes, names, path)
+            self._reach_attributes(attributes, names, path, widens)
+
+    def _reach_attributes(
+        self, attributes: dict[str, Any], names: frozenset[str] | None, path: Path, wide: bool
+    ) -> None:
+        for name in list(attributes) if names is None else attributes.keys() & names:
+            value = attributes.get(name)
+            if type(value) not in COMPARED_TYPES:
+                self._open.append((value, Path(path, name, path.module), wide))
+
+    def _visit_function(self, function: types.FunctionType, path: Path) -> None:
+        if id(function.__code__) not in self._knowledge.code:
+            if not _code.is_library(function.__module__) and (
+                function.__name__ == "forward" or "-packages" not in function.__code__.co_filename
+            ):
+                self._unrun.append((function.__code__, function.__globals__))
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self._place(CELL, cell, None, Path(None, name, path.module))
+                self._reach_all(gc.get_referents(cell), Path(None, name, path.module))
+        if not _code.is_library(function.__module__):
+            self._reach_all((function.__defaults__, function.__kwdefaults__), path)
+            self._place(DICT, vars(function), self._knowledge.user_names, path)
+            self._reach_attributes(vars(function), self._knowledge.user_names, path, False)
+
+    def _reach_all(self, values: Iterable[object], path: Path) -> None:
+        for value in values:
+            self._reach(value, path)
+
+    def _visit_class(self, cls: type, path: Path) -> None:
+        if not cls.__flags__ & _HEAP_TYPE:
+            return
+        path = Path(None, cls.__name__, path.module)
+        attributes = gc.get_referents(vars(cls))[0]  # The dict behind the read-only proxy.
+        wide = not _code.is_library(cls.__module__) and any(
+            cls in other.__mro__ for other in self._knowledge.wide_types
+        )
+        names = self._knowledge.names
+        if wide:
+            names = names.union(k for k, v in attributes.items() if type(v) in COMPARED_TYPES)
+        self._place(DICT, attributes, names, path)
+        self._reach_attributes(attributes, names, path, False)
+        self._reach_all(cls.__bases__, path)
+
+    def _visit_python_module(self, module: types.ModuleType, path: Path) -> None:
+        attributes = vars(module)
+        names = self._knowledge.user_names
+        if module is os and not names.isdisjoint({"environ", "getenv"}):
+            self._reach(vars(os.environ)["_data"], Path(path, "environ", path.module))
+        self._place(DICT, attributes, names, path)
+        if not _code.is_library(attributes.get("__name__")):
+            return self._reach_attributes(attributes, names, path, False)
+        for name in attributes.keys() & names:
+            if isinstance(attributes[name], types.ModuleType):
+                self._reach(attributes[name], Path(path, name, path.module))
+        return None

@@ -1,0 +1,102 @@
+"""What a wrapped module and a wrapped function have in common."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.nn import Module
+
+from . import _C
+from ._segments import Site
+from ._state import Passage
+
+FORMAT_VERSION = 1
+"""Of a pickled wrapper."""
+
+Rule = tuple[Mapping[str, str | int | None], _C.KernelNodeAttribute]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options of `graphed`, checked."""
+
+    name: str | None
+    warmup: int
+    strict: bool
+    max_graphs: int
+    max_memory: int | None
+    optimize: bool
+    attributes: tuple[Rule, ...]
+
+    @classmethod
+    def of(cls, **given: Any) -> "Options":
+        def require(option: str, holds: bool, expected: str) -> None:
+            if not holds:
+                raise TypeError(f"{option} must be {expected}; found {given[option]!r}")
+
+        require("name", isinstance(given["name"], str | None), "a str or None")
+        for option in ("strict", "optimize"):
+            require(option, given[option] in (True, False), "True or False")
+            given[option] = bool(given[option])
+        for option in ("warmup", "max_graphs", "max_memory"):
+            value = given[option]
+            if value is not None or option != "max_memory":
+                whole = isinstance(value, numbers.Real) and float(value).is_integer()
+                require(option, whole and not isinstance(value, bool), "a whole number")
+                given[option] = int(value)
+        rules = tuple(given["attributes"]) if hasattr(given["attributes"], "__iter__") else (None,)
+        require("attributes", all(map(_is_rule, rules)), "a list of (filters, KernelNodeAttribute)")
+        given["attributes"] = tuple((dict(filters), value) for filters, value in rules)
+        return cls(**given)
+
+    def for_engine(self, default_name: str | None = None) -> _C.GraphedOptions:
+        name = default_name if self.name is None else self.name
+        return _C.GraphedOptions(
+            name,
+            self.warmup,
+            self.strict,
+            self.max_graphs,
+            self.max_memory,
+            self.optimize,
+            list(self.attributes),
+        )
+
+
+def _is_rule(rule: object) -> bool:
+    match rule:
+        case (Mapping(), _C.KernelNodeAttribute()):
+            return True
+    return False
+
+
+class Wrapper(Passage):
+    """The base of what `graphed` returns."""
+
+    __slots__ = ()
+    _cg_engine: _C.Wrapper
+    _cg_options: Options
+
+
+def callee_for(
+    engine: _C.Wrapper, target: Callable[..., Any], module: Module | None, hooks: bool
+) -> Callable[..., Any]:
+    """A callable like `target` that goes through `engine`. Names are relative to `module`."""
+    return engine.callee(target, Site(engine, target, module, "", hooks), None)
+
+
+def recipe(wrapper: Wrapper, target: object) -> tuple[Any, ...]:
+    """How pickle and `copy` make a wrapper like this one around `target`."""
+    return restore, (FORMAT_VERSION, target, vars(wrapper._cg_options))
+
+
+def restore(version: int, target: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """Pickles name this function, so its place and its arguments never change."""
+    from ._graphed import graphed
+
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"this wrapper was saved in format {version}, and this torch_cudagraph_ext reads up to "
+            f"format {FORMAT_VERSION}. Upgrade the package."
+        )
+    return graphed(target, **options)
