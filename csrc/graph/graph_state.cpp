@@ -1,8 +1,8 @@
 #include "graph_state.h"
-#include "../trace/tracer.h"
 
 #include <c10/cuda/CUDAGuard.h>
 
+#include "../trace/tracer.h"
 #include "options.h"
 #include "pool.h"
 #include "spelling.h"

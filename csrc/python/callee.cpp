@@ -82,8 +82,7 @@ py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object targe
 }
 
 bool is_too_small(py::handle callee) {
-  if (Py_TYPE(callee.ptr()) != callee_type()) throw py::type_error("expected a segment's callee");
-  const std::shared_ptr<Site>& segment = as_callee(callee.ptr()).fields->segment;
+  const std::shared_ptr<Site>& segment = to_callee(callee).fields->segment;
   return segment && Wrapper::is_too_small(*segment);
 }
 
@@ -112,6 +111,11 @@ py::tuple explain(const Wrapper& wrapper) {
 }
 
 }  // namespace
+
+Callee& to_callee(py::handle object) {
+  if (Py_TYPE(object.ptr()) != callee_type()) throw py::type_error("expected a wrapper's callee");
+  return as_callee(object.ptr());
+}
 
 void bind_wrapper(py::module_& module) {
   py::class_<GraphedOptions>(module, "GraphedOptions").def(py::init(&to_options));

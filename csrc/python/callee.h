@@ -24,6 +24,10 @@ struct Callee {
   Fields* fields;
 };
 
+/// Throws TypeError for anything else.
+Callee& to_callee(py::handle object);
+
+void bind_rehearsal(py::module_& parent);
 /// Binds `Callee`, `Wrapper` and its report.
 void bind_wrapper(py::module_& module);
 

@@ -5,5 +5,6 @@
 PYBIND11_MODULE(_C, module) {
   cudagraph_ext::detail::bind_graph(module);
   cudagraph_ext::detail::bind_wrapper(module);
+  cudagraph_ext::detail::bind_rehearsal(module);
   cudagraph_ext::detail::bind_script(module);
 }

@@ -28,18 +28,20 @@ thread_local std::vector<Extent> recent;
 Allocations::Allocations(Allocations* (*current)()) {
   using c10::CachingDeviceAllocator::TraceEntry;
   // A tracker cannot be detached, so there is one, and it returns at once when nobody listens.
-  [[maybe_unused]] static const bool attached = [current] {
-    c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([current](const TraceEntry& e) {
-      if (listeners().count.load(std::memory_order_relaxed) == 0) return;
-      if (e.action_ == TraceEntry::ALLOC) {
-        if (Allocations* listener = current()) listener->add({e.addr_, e.addr_ + e.size_});
-      } else if (e.action_ == TraceEntry::FREE_REQUESTED) {
-        const std::lock_guard lock(listeners().mutex);
-        for (Allocations* listener : listeners().all) listener->forget(e.addr_);
-      }
-    });
-    return true;
-  }();
+  static std::once_flag attached;
+  const auto track = [current](const TraceEntry& e) {
+    if (listeners().count.load(std::memory_order_relaxed) == 0) return;
+    if (e.action_ == TraceEntry::ALLOC) {
+      if (Allocations* listener = current()) listener->add({e.addr_, e.addr_ + e.size_});
+    } else if (e.action_ == TraceEntry::FREE_REQUESTED) {
+      const std::lock_guard lock(listeners().mutex);
+      for (Allocations* listener : listeners().all) listener->forget(e.addr_);
+    }
+  };
+  auto& allocator = *c10::cuda::CUDACachingAllocator::get();
+  if (allocator.initialized()) {
+    std::call_once(attached, [&] { allocator.attachAllocatorTraceTracker(track); });
+  }
   const std::lock_guard lock(listeners().mutex);
   listeners().all.push_back(this);
   ++listeners().count;
