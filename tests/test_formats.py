@@ -1,0 +1,76 @@
+"""A pickled wrapper opens in every later release. For TorchScript files, see test_script.py.
+
+data/wrapped_v1.pt is `torch.save(cg.graphed(network(), **OPTIONS), path)` in format 1. It stands
+for the files that users have, so it is never written again.
+"""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import torch_cudagraph_ext as cg
+from torch_cudagraph_ext._wrapper import FORMAT_VERSION, restore
+
+VERSION_1 = Path(__file__).with_name("data") / "wrapped_v1.pt"
+OPTIONS = {
+    "name": "v1",
+    "warmup": 3,
+    "strict": True,
+    "max_graphs": 7,
+    "max_memory": 2**33,
+    "optimize": False,
+    "attributes": (
+        ({"module": "0", "op": "aten::linear"}, cg.KernelNodeAttribute.priority(-1)),
+        ({"kernel": "*gemm*"}, cg.KernelNodeAttribute.cluster_dimension(2, 3, 4)),
+        ({"region": "head"}, cg.KernelNodeAttribute.cluster_scheduling_policy("spread")),
+        ({"kind": "kernel", "index": 1}, cg.KernelNodeAttribute.cooperative(True)),
+    ),
+}
+
+
+def network():
+    linear = nn.Linear(2, 2)
+    linear.load_state_dict(
+        {"weight": torch.tensor([[1.0, 2.0], [-3.0, -4.0]]), "bias": torch.tensor([0.5, 0.5])}
+    )
+    return nn.Sequential(linear, nn.ReLU())
+
+
+def version_1():
+    return torch.load(VERSION_1, weights_only=False)
+
+
+def saved_options(wrapper):
+    _, (_, _, options) = wrapper.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    return options
+
+
+def test_a_pickle_of_format_1_opens_as_a_wrapper_of_its_model():
+    fast = version_1()
+    assert type(cg.unwrap(fast)) is nn.Sequential
+    assert fast(torch.ones(1, 2)).tolist() == [[3.5, 0.0]]
+    report = cg.explain(fast)
+    assert (report.name, report.calls) == ("v1", 1)
+
+
+def test_a_pickle_of_format_1_keeps_its_options_and_attribute_rules():
+    options = saved_options(version_1())
+    assert {name: options[name] for name in OPTIONS} == OPTIONS
+
+
+def test_what_is_saved_does_not_change_without_a_new_format_version():
+    function, (version, _, options) = cg.graphed(network(), **OPTIONS).__reduce_ex__(2)
+    assert (function, version, options) == (restore, 1, OPTIONS)
+
+
+def test_a_pickle_of_a_newer_format_gets_an_error_that_gives_both_versions():
+    class FromALaterRelease:
+        def __reduce__(self):
+            return restore, (FORMAT_VERSION + 1, network(), {**OPTIONS, "unheard_of": 1})
+
+    message = f"saved in format {FORMAT_VERSION + 1}, .* up to format {FORMAT_VERSION}. Upgrade"
+    with pytest.raises(ValueError, match=message):
+        pickle.loads(pickle.dumps(FromALaterRelease()))
