@@ -93,6 +93,8 @@ def test_an_attribute_reaches_the_driver_and_survives_a_clone_and_a_capture(valu
     if "cluster" in str(value):
         require_clusters()
     probe = cluster_probe()
+    if holders(probe.graph):  # The driver gives a kernel with no cluster this policy.
+        probe.graph.nodes().set_attribute(Attribute.cluster_scheduling_policy("load_balancing"))
     assert holders(probe.graph) == 0
     assert probe.graph.nodes().set_attribute(value) == 1
     clone = probe.graph.clone()

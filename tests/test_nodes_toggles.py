@@ -226,7 +226,7 @@ def test_a_toggle_acts_on_a_wrappers_replays(no_grad):
     for x in batches(40):
         assert_same_bits(fast(x), model(x))
     assert seen.item() == 0
-    with pytest.raises(cg.GraphError, match="would return"):
+    with pytest.raises(cg.GraphError, match="the call's result"):
         graph.nodes(module="2").set_enabled(False)
 
 

@@ -289,18 +289,18 @@ def test_autocast_casts_the_weights_anew_in_each_step(dtype, scaled):
     compare(program, at_least=STEPS - 2)
 
 
-def test_two_forwards_in_one_autocast_block_round_their_gradients_as_eager_does():
+def test_two_forwards_in_one_autocast_block_keep_their_bits_without_its_cache():
     def program(wrap):
         fast = wrap(mlp())
 
-        # Eager casts each weight once for the block, and so adds the two gradients in bf16.
+        # With the cache, eager casts each weight once and so adds the two gradients in bf16.
         def compute_loss(x):
-            with torch.autocast(DEVICE, torch.bfloat16):
+            with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
                 return loss_of(fast(x) - fast(x.flip(1)))
 
         return train(fast, compute_loss, batches(STEPS))
 
-    compare(program, replayed=None)
+    compare(program)
 
 
 class ReadsFromTheGpu(TwoBlocks):

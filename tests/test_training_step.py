@@ -238,7 +238,7 @@ def test_a_rate_that_is_assigned_now_and_then_is_captured_again(prepare):
     compare(program)
 
 
-def test_a_rate_that_is_filled_by_hand_needs_no_new_capture():
+def test_a_rate_that_is_filled_by_hand_is_followed_and_replayed():
     def program(wrap):
         model = mlp()
         optimizer = adam(model)
@@ -293,7 +293,7 @@ def test_a_scheduler_inside_the_step_is_never_frozen():
     compare(program, replayed="segments")
 
 
-def test_loading_a_checkpoint_in_mid_run_needs_no_new_capture():
+def test_loading_a_checkpoint_in_mid_run_is_followed_and_replayed():
     def program(wrap):
         model = convnet()
         optimizer = adam(model)
@@ -305,7 +305,7 @@ def test_loading_a_checkpoint_in_mid_run_needs_no_new_capture():
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
         with wrap.replaying(at_least=4):
-            return history + run_steps(step, model, optimizer, images(4))
+            return history + run_steps(step, model, optimizer, images(6))
 
     compare(program)
 

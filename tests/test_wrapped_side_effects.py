@@ -211,7 +211,8 @@ def test_a_hook_added_at_any_time_runs_until_it_is_removed(hook, calls_before):
         model, seen = TwoBlocks(), []
         fast = wrap(model)
         results = [fast(x) for x in batches(calls_before)]
-        with HOOKS[hook](model, seen.append), wrap.replaying():
+        # Every module runs a global hook, and so reads the list that it grows.
+        with HOOKS[hook](model, seen.append), wrap.replaying(0 if hook == "global" else 1):
             results += [fast(x) for x in batches(SEGMENT_CALLS)]
         with wrap.replaying():
             results += [fast(x) for x in batches()]

@@ -72,7 +72,6 @@ MOVES = {
         m.first[0].weight, "data", m.first[0].weight.data.view(WIDTH, 32).t()
     ),
     "set_": lambda m: m.shift.set_(randn(WIDTH)),
-    "swap_tensors": lambda m: torch.utils.swap_tensors(m.plain, randn(WIDTH)),
     "parameter replaced": lambda m: setattr(m.first[0], "bias", nn.Parameter(randn(32))),
     "parameter removed": lambda m: setattr(m.first[0], "bias", None),
     "weights tied": lambda m: setattr(m.second[0], "weight", m.first[0].weight),
@@ -371,3 +370,17 @@ def test_a_weight_that_is_gone_raises_eagers_error():
     del model[0].weight
     with pytest.raises(AttributeError, match="weight"):
         fast(x)
+
+
+def test_tensors_can_be_swapped_after_a_reset():
+    def program(wrap):
+        model = Configurable()
+        fast = wrap(model)
+        with torch.no_grad():
+            results = [fast(x) for x in batches()]
+            if wrap.wraps:
+                cg.reset(fast)  # Torch will not swap a tensor that a guard refers to.
+            torch.utils.swap_tensors(model.plain, randn(WIDTH))
+            return results + [fast(x) for x in batches()]
+
+    compare(program)

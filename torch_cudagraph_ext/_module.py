@@ -39,6 +39,11 @@ class GraphedModule(Wrapper):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         return self._cg_call(*args, **kwargs)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """FSDP and parametrizations swap in a subclass of this, which the original must get."""
+        return self._cg_original.__class__
+
     def _is_redirected(self) -> bool:
         return "forward" in self._cg_own or self._compiled_call_impl is not None
 

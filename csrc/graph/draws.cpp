@@ -40,9 +40,9 @@ void append_positions(const Draws& draws, c10::SmallVectorImpl<Copy>& copies) {
 
 bool rnn_dropout_needs_reseeding(c10::DeviceIndex device) {
   const at::Generator& generator = at::cuda::detail::getDefaultCUDAGenerator(device);
-  const Hold hold(generator);
   at::CUDAGeneratorImpl& impl = impl_of(generator);
   if (!impl.reset_rnn_state()) return false;
+  const Hold hold(generator);
   // Asking took the flag down, and only seeding puts it up again.
   const uint64_t offset = impl.philox_offset_per_thread();
   impl.set_current_seed(impl.current_seed());

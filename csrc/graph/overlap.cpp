@@ -110,6 +110,9 @@ Edge ends_of(const GraphEdge& edge) { return {edge.from, edge.to}; }
 
 Tuning& overlap_tuning() {
   static Tuning tuning;
+  if (auto* v = getenv("T_CROSS")) tuning.cross_edge_us = atof(v);  // TEMP
+  if (auto* v = getenv("T_LANES")) tuning.lanes = atoi(v);  // TEMP
+  if (auto* v = getenv("T_SLACK")) tuning.urgent_slack_us = atof(v);  // TEMP
   return tuning;
 }
 

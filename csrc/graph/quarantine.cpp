@@ -63,11 +63,11 @@ void Quarantine::release() {
 void Quarantine::before(const Step& step) {
   if (!step.is_outermost) return;
   release();
-  for (const c10::IValue& value : step.event.inputs()) hold(value);
+  for (const c10::IValue& value : arguments_of(step.facts, step.event)) hold(value);
 }
 
 void Quarantine::after(const Step& step) {
-  for (const c10::IValue& value : step.event.outputs()) hold(value);
+  for (const c10::IValue& value : results_of(step.facts, step.event)) hold(value);
   if (!step.is_outermost || step.outermost.first_node == step.outermost.end_node) return;
   hold_scratch(step.outermost);
   ++now_;

@@ -30,6 +30,12 @@ std::string Ledger::subject() const { return "wrapper '" + options.name.value_or
 void Ledger::explain(Call& call, const Reason& reason) {
   {
     const std::lock_guard lock(mutex_);
+    // A module and the segment that it then becomes find the same line.
+    const auto same_line = std::ranges::find_if(reasons_, [&](const Reason& known) {
+      return !known.location.empty() && known.location == reason.location &&
+             known.module == reason.module && known.remedy == reason.remedy;
+    });
+    if (same_line != reasons_.end()) return;
     add_once(reasons_, reason);
     if (options.strict || warned_.size() >= kMaxLines || !warned_.insert(reason.cause).second)
       return;

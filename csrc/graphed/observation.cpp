@@ -15,8 +15,8 @@ namespace {
 /// A replay costs about as much host time as one operator, and one with a tape as two.
 constexpr size_t kFewestOperators = 2;
 constexpr size_t kFewestOperatorsWithTape = 3;
-/// Copying this much takes the GPU about as long as the gap between two eager kernels.
-constexpr size_t kCopiedBytesPerOperator = size_t{1} << 20;
+/// Copying this much takes the GPU about as long as launching a kernel takes the host.
+constexpr size_t kCopiedBytesPerOperator = size_t{3} << 20;
 
 const void* history_of(const at::Tensor& tensor) {
   if (!tensor.requires_grad()) return nullptr;

@@ -123,6 +123,10 @@ void Outputs::reclaim(Pool& pool, cudaStream_t stream) {
   }
 }
 
+bool Outputs::on_loan() const {
+  return std::ranges::any_of(buffers_, [](const Buffer& it) { return it.lent && it.lent.use_count() > 1; });
+}
+
 bool Outputs::is_passed_through(size_t index) const {
   const Output& output = tensors_[index];
   return output.kind == Kind::Input || output.kind == Kind::Kept || output.kind == Kind::Repeated;

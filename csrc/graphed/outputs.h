@@ -29,6 +29,8 @@ class Outputs {
   void reclaim(Pool& pool, cudaStream_t stream);
 
   [[nodiscard]] bool lends() const { return lends_; }
+  /// Whether somebody else holds any of the lent storage.
+  [[nodiscard]] bool on_loan() const;
   /// Whether the tensor is one of the call's own making, and not an input or an outside tensor.
   [[nodiscard]] bool is_new(size_t index) const { return tensors_[index].kind == Kind::New; }
   /// Whether it is the very tensor that the caller passed or that the model holds.

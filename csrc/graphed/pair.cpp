@@ -84,7 +84,7 @@ class Pair::BackwardCall : public Call {
     for (size_t i = 0, next = 0; i < all.size(); ++i) {
       if (gradients_[i].defined()) all[i] = tensors[next++];
     }
-    result = pair_.tape_->run(all, needed_, forward_.outside_versions);
+    result = pair_.tape_->run(all, needed_, forward_.stamps);
   }
 
   bool changed_arguments() override { return false; }
@@ -143,7 +143,7 @@ Tensors Pair::forward(Call& call) {
   for (const at::Tensor& input : call.inputs) {
     forward.input_versions.push_back(version_of(*input.unsafeGetTensorImpl()));
   }
-  forward.outside_versions = tape_->versions();
+  forward.stamps = tape_->stamp(call.inputs, outputs);
   for (const Tape::Exit& exit : tape_->exits()) {
     node->add_next_edge(autograd::impl::gradient_edge(exit.input ? call.inputs[*exit.input]
                                                                  : at::Tensor(exit.leaf->lock())));
@@ -159,7 +159,7 @@ Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,
   BackwardCall call(*this, forward, gradients, needed);
   const bool usable = !call.inputs.empty() && std::ranges::all_of(call.inputs, is_replayable) &&
                       current_options().enable_cuda_graphs && program_->alive() &&
-                      forward.outside_versions == tape_->versions() &&
+                      Tape::unchanged(forward.stamps) &&
                       Tracer::current() == nullptr &&
                       !is_capturing(c10::cuda::getCurrentCUDAStream());
   if (usable) {

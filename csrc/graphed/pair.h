@@ -13,7 +13,7 @@ namespace cudagraph_ext::detail {
 struct ForwardCall {
   Tensors inputs;
   std::vector<uint32_t> input_versions;
-  std::vector<uint32_t> outside_versions;
+  Tape::Stamps stamps;
   std::vector<Position> positions;
 };
 

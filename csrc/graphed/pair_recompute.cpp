@@ -61,7 +61,7 @@ Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
   seen_->differentiated_twice = true;
   bool unchanged = seen_->watch->check(*kept_) == Match::Holds &&
                    program_->recording().outside.holds() &&
-                   forward.outside_versions == tape_->versions() &&
+                   Tape::unchanged(forward.stamps) &&
                    std::ranges::none_of(program_->inputs.spans(), &Inputs::Span::written);
   for (size_t i = 0; i < forward.inputs.size(); ++i) {
     unchanged &= forward.input_versions[i] == version_of(*forward.inputs[i].unsafeGetTensorImpl());

@@ -75,7 +75,8 @@ Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* 
   const c10::cuda::CUDAGuard device(pool.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream(pool.device());
   gradients.before_launch();
-  if (outputs.lends()) outputs.reclaim(pool, stream);
+  // Whoever holds a gradient before the first launch took it from the capture, and awaits its values.
+  if (outputs.lends() && std::exchange(launched_, true)) outputs.reclaim(pool, stream);
 
   Copies gather(backups.begin(), backups.end());
   Copies scatter;
@@ -84,7 +85,7 @@ Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* 
   const Outputs::Storages storages = outputs.allocate(scatter);
   const size_t first_draw = gather.size();
   const auto launch = [&] { Engine::launch(*graph, gather, scatter, stream); };
-  if (Engine::size(*graph) > kLongLaunch) {
+  if (Engine::size(*graph) > kLongLaunch || !recording().draws.empty()) {
     call.unlocked(launch);
   } else {
     launch();

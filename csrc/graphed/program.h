@@ -50,6 +50,7 @@ struct Program {
   bool rnn_dropout = false;
 
  private:
+  bool launched_ = false;
   std::vector<std::pair<WeakTensor, uint32_t>> version_bumps_;
   std::vector<std::pair<const void*, bool>>
       outside_written_;  ///< Sorted; empty if none can matter.

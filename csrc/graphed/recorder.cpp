@@ -96,10 +96,9 @@ class Recorder {
       inputs_.gather(call_.inputs, copies);
       copy_now(copies);
     };
-    capture_.emplace(std::move(turn),
-                     CaptureSettings{settings_.pool, CaptureMode::RELAXED, settings_.stream,
-                                     settings_.for_overlap, copy_in},
-                     follower_.get());
+    const CaptureSettings settings{settings_.pool, CaptureMode::RELAXED, settings_.stream,
+                                   settings_.for_overlap, copy_in};
+    call_.unlocked([&] { capture_.emplace(std::move(turn), settings, follower_.get()); });
     follower_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
     if (backward_) tracer().trace().modules = *settings_.forward_modules;
     for (const at::Tensor& tensor : watched) {
@@ -128,7 +127,8 @@ class Recorder {
 
   /// Launches what was recorded, for this call alone, and hands changed inputs back.
   bool leave() {
-    if (!capture_->leave()) return false;
+    call_.unlocked([&] { capture_->leave(); });
+    if (!capture_->left()) return false;
     inputs_.settle(staged_, tracer().footprint(), true);
     Copies copies;
     inputs_.scatter(call_.inputs, copies);
@@ -212,7 +212,7 @@ class Recorder {
     }
     program.inputs.settle(staged_, tracer().footprint(), is_opaque(*recording));
     recording->results = program.outputs.reads();
-    if (out_.tape) out_.tape->cut(recording->outside);
+    if (out_.tape) out_.tape->cut();
     program.learn(*recording);
     if (program.entangled(call_.inputs)) {
       return repeat({"", "is given a tensor that it also holds, and changes it in place", "",
@@ -221,7 +221,9 @@ class Recorder {
     program.shape = call_.take_result(*seen_.watch).shape;
     gradients_.rewind();
     staged_.clear();
-    if (!out_.tape && leaks()) {
+    if (out_.tape) {
+      out_.tape->forget_unsaved();
+    } else if (leaks()) {
       settings_.pool->retire();
       out_.reason = {"", "keeps a tensor that it made", "",
                      "Return the tensor, or copy it into one that exists before the call."};
@@ -244,7 +246,9 @@ class Recorder {
   }
 
   bool leaks() {
-    const auto alive = [&] { return tracer().allocations().live_count() > backup_storage_.size(); };
+    const auto alive = [&] {
+      return tracer().allocations().live_count() > backup_storage_.size() || out_.program->outputs.on_loan();
+    };
     if (alive()) call_.collect();
     return alive();
   }

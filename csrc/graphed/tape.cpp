@@ -51,6 +51,10 @@ void walk(const autograd::edge_list& roots, Visit visit) {
   }
 }
 
+uint32_t drift(const Tape::Stamps::value_type& stamp) {
+  return stamp.first.enabled() ? stamp.first.current_version() - stamp.second : 0;
+}
+
 [[noreturn]] void refuse(std::string cause, std::string remedy) {
   throw Refusal{{"", std::move(cause), "", std::move(remedy)}};
 }
@@ -81,14 +85,19 @@ Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::Tenso
     : differentiable_(std::move(differentiable)) {
   for (const size_t index : differentiable_) {
     roots_.push_back(autograd::impl::gradient_edge(outputs[index]));
+    note_saved(*outputs[index].unsafeGetTensorImpl(), Saved::Source::Output, index);
   }
   std::unordered_map<const Node*, size_t> input_of;
   for (size_t i = 0; i < staged.size(); ++i) {
     if (staged[i].requires_grad()) input_of.emplace(staged[i].grad_fn().get(), i);
+    note_saved(*staged[i].unsafeGetTensorImpl(), Saved::Source::Input, i);
   }
   std::unordered_set<const c10::TensorImpl*> known;
-  for (const OutsideTensor& guard : outside.tensors)
-    known.insert(guard.tensor._unsafe_get_target());
+  for (const OutsideTensor& guard : outside.tensors) {
+    const c10::TensorImpl& tensor = *guard.tensor._unsafe_get_target();
+    known.insert(&tensor);
+    note_saved(tensor, version_of(tensor) == guard.version ? Saved::Source::Outside : Saved::Source::Written, 0);
+  }
   const auto leaf_of = [](const Node* node) {
     return dynamic_cast<const autograd::AccumulateGrad*>(node);
   };
@@ -138,43 +147,53 @@ Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::Tenso
   }
 }
 
-void Tape::cut(const Outside& outside) {
-  for (const OutsideTensor& guard : outside.tensors) {
-    const uint32_t version = version_of(*guard.tensor._unsafe_get_target());
-    saved_.push_back({guard.tensor, version, version != guard.version});
-  }
+void Tape::note_saved(const c10::TensorImpl& tensor, Saved::Source source, size_t index) {
+  if (!tensor.version_counter().enabled()) return;
+  saved_.push_back({tensor.version_counter(), version_of(tensor), source, index});
+}
+
+void Tape::cut() {
   for (const Crossing& crossing : std::exchange(crossings_, {})) {
     crossing.from->next_edges()[crossing.edge] = exits_[crossing.exit].sink;
   }
 }
 
-std::vector<uint32_t> Tape::versions() const {
-  std::vector<uint32_t> versions;
-  versions.reserve(saved_.size());
+void Tape::forget_unsaved() {
+  std::erase_if(saved_, [](const Saved& saved) { return saved.counter.unique(); });
+}
+
+Tape::Stamps Tape::stamp(at::TensorList inputs, at::TensorList outputs) const {
+  Stamps stamps;
+  stamps.reserve(saved_.size());
   for (const Saved& saved : saved_) {
-    const bool counts = !saved.written && !saved.tensor.expired();
-    versions.push_back(counts ? version_of(*saved.tensor._unsafe_get_target()) : 0);
+    c10::VariableVersion counter(c10::VariableVersion::DISABLED);
+    if (saved.source == Saved::Source::Outside) {
+      counter = saved.counter;
+    } else if (saved.source != Saved::Source::Written) {
+      const at::TensorList tensors = saved.source == Saved::Source::Input ? inputs : outputs;
+      counter = tensors[saved.index].unsafeGetTensorImpl()->version_counter();
+    }
+    stamps.emplace_back(counter, counter.enabled() ? counter.current_version() : 0);
   }
-  return versions;
+  return stamps;
+}
+
+bool Tape::unchanged(const Stamps& stamps) {
+  return std::ranges::all_of(stamps, [](const auto& stamp) { return drift(stamp) == 0; });
 }
 
 Tensors Tape::run(at::TensorList gradients, const std::vector<bool>& needed,
-                  const std::vector<uint32_t>& versions) const {
+                  const Stamps& stamps) const {
   // The tape remembers the versions of its capture, and every optimizer step has moved them on.
-  // For the length of the pass they count from there.
-  const std::vector<uint32_t> now = this->versions();
-  std::vector<std::tuple<at::Tensor, uint32_t, uint32_t>> shifts;
+  // For the length of the pass they count from there. Counters may repeat, so all are read first.
+  std::vector<std::tuple<c10::VariableVersion, uint32_t, uint32_t>> shifts;
   for (size_t i = 0; i < saved_.size(); ++i) {
-    const at::Tensor tensor(saved_[i].tensor.lock());
-    if (!tensor.defined()) continue;
-    shifts.emplace_back(tensor, version_of(*tensor.unsafeGetTensorImpl()),
-                        saved_[i].version + now[i] - versions[i]);
+    shifts.emplace_back(saved_[i].counter, saved_[i].counter.current_version(),
+                        saved_[i].version + drift(stamps[i]));
   }
-  for (const auto& [tensor, real, shown] : shifts)
-    set_version(*tensor.unsafeGetTensorImpl(), shown);
+  for (auto& [counter, real, shown] : shifts) counter.set_version(shown);
   const auto restore = c10::make_scope_exit([&] {
-    for (const auto& [tensor, real, shown] : shifts)
-      set_version(*tensor.unsafeGetTensorImpl(), real);
+    for (auto& [counter, real, shown] : shifts) counter.set_version(real);
   });
 
   autograd::edge_list ends;

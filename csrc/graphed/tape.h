@@ -33,17 +33,21 @@ class Tape {
   /// Throws Refusal if they lead anywhere else. Nothing changes until `cut`.
   Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::TensorList staged,
        const Outside& outside, uint64_t first_sequence_number);
-  /// Also notes the versions of the outside tensors, some of which the tape has saved.
-  void cut(const Outside& outside);
+  void cut();
+  /// Once the call's own references to them are gone: forgets the inputs and outputs that no node
+  /// has saved, which the caller is free to change.
+  void forget_unsaved();
+
+  /// The versions, at one forward call, of the tensors that the tape may have saved.
+  using Stamps = std::vector<std::pair<c10::VariableVersion, uint32_t>>;
+  [[nodiscard]] Stamps stamp(at::TensorList inputs, at::TensorList outputs) const;
+  [[nodiscard]] static bool unchanged(const Stamps& stamps);
 
   /// Returns a gradient for each exit, undefined where it is not `needed` or there is none.
-  /// `gradients` has one for each differentiable output, and some may be undefined.
-  /// `versions` are from the forward call that is being differentiated; if a saved tensor has
-  /// changed since then, autograd raises its usual error.
+  /// `gradients` has one for each differentiable output, and some may be undefined. If a saved
+  /// tensor has changed since its stamp, autograd raises its usual error.
   [[nodiscard]] Tensors run(at::TensorList gradients, const std::vector<bool>& needed,
-                            const std::vector<uint32_t>& versions) const;
-  /// The present versions of the outside tensors that the call does not itself write.
-  [[nodiscard]] std::vector<uint32_t> versions() const;
+                            const Stamps& stamps) const;
 
   [[nodiscard]] const std::vector<size_t>& differentiable() const { return differentiable_; }
   [[nodiscard]] const std::vector<Exit>& exits() const { return exits_; }
@@ -55,11 +59,17 @@ class Tape {
     size_t exit;
   };
 
+  /// A version counter of the capture, and whose counter stands for it in a later call.
   struct Saved {
-    WeakTensor tensor;
+    enum class Source : uint8_t { Outside, Written, Input, Output };
+
+    c10::VariableVersion counter;
     uint32_t version;
-    bool written;
+    Source source;
+    size_t index;
   };
+
+  void note_saved(const c10::TensorImpl& tensor, Saved::Source source, size_t index);
 
   std::vector<size_t> differentiable_;
   torch::autograd::edge_list roots_;

@@ -61,12 +61,15 @@ PythonFollower::PythonFollower(py::handle site) : for_wrapper_(!site.is_none()) 
   }
   found_ = std::move(found);
   if (!found_->root.is_none()) name_tree(found_->root.ptr(), prefix_);
+  // Finalizers and the collector's callbacks would pass for the call's own code.
+  paused_collector_ = for_wrapper_ && PyGC_Disable() != 0;
   hook();
 }
 
 PythonFollower::~PythonFollower() {
   const py::gil_scoped_acquire gil;
   if (!finished_) unhook();
+  resume_collector();
   found_.reset();
 }
 
@@ -96,10 +99,21 @@ void PythonFollower::leave_backward() {
   unhook();
 }
 
+void PythonFollower::unlocked(c10::function_ref<void()> work) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  work();
+}
+
+void PythonFollower::resume_collector() {
+  if (std::exchange(paused_collector_, false)) PyGC_Enable();
+}
+
 void PythonFollower::finish() {
   if (std::exchange(finished_, true)) return;
   const py::gil_scoped_acquire gil;
   unhook();
+  resume_collector();
   const py::tuple verdict = found_->site.attr("learn")(
       found_->token, found_->code, found_->wide_types, found_->children, compiled_);
   found_new_code_ = verdict[0].cast<bool>();
@@ -128,8 +142,7 @@ std::string PythonFollower::location() {
 void PythonFollower::object(Reason reason) {
   if (!on_objection) return;
   // Ending a capture waits for locks whose holders may be waiting for the GIL.
-  const py::gil_scoped_release unlocked;
-  on_objection(std::move(reason));
+  unlocked([&] { on_objection(std::move(reason)); });
 }
 
 int PythonFollower::on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument) {
@@ -190,6 +203,7 @@ void PythonFollower::on_call(PyFrameObject* frame) {
       break;
     case Role::Compiler:
       disturbed_ = true;
+      resume_collector();
       PyEval_SetProfile(nullptr, nullptr);  // Following a compiler would only slow it down.
       break;
     case Role::ReduceOverhead:

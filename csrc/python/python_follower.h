@@ -27,6 +27,7 @@ class PythonFollower : public Follower {
   std::string location() override;
   void enter_backward() override;
   void leave_backward() override;
+  void unlocked(c10::function_ref<void()> work) override;
   void finish() override;
 
   [[nodiscard]] bool ran_code() const override { return ran_code_; }
@@ -71,6 +72,7 @@ class PythonFollower : public Follower {
   void object(Reason reason);
   void hook();
   void unhook();
+  void resume_collector();
 
   std::unique_ptr<Findings> found_;
   std::thread::id origin_ = std::this_thread::get_id();
@@ -83,6 +85,7 @@ class PythonFollower : public Follower {
   const char* aside_ = nullptr;
   bool for_wrapper_;
   bool finished_ = false;
+  bool paused_collector_ = false;
   bool ran_code_ = false;
   bool found_new_code_ = false;
   bool disturbed_ = false;

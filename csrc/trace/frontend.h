@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <functional>
 #include <memory>
 #include <string>
@@ -19,6 +21,8 @@ class Frontend {
   /// Bracket each step of a backward pass, on the thread that runs it. They may nest.
   virtual void enter_backward() {}
   virtual void leave_backward() {}
+  /// Runs `work`, which may wait for another thread, without the language's interpreter lock.
+  virtual void unlocked(c10::function_ref<void()> work) { work(); }
 };
 
 /// Makes the frontend of a graph that is captured by hand. Python installs its own at import;

@@ -56,6 +56,7 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
     if (argument.name() == "generator") facts.generator_argument = index;
     facts.effects.push_back(effect_of(name, argument, changes_data));
   }
+  facts.results = schema.returns().size();
   facts.ignored = facts.name.starts_with("cudagraph_ext::") || facts.name.starts_with("profiler::");
   facts.mutates = changes_data && std::ranges::any_of(schema.returns(), [](const auto& result) {
                     return result.alias_info() != nullptr && result.alias_info()->isWrite();

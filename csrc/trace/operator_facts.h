@@ -2,6 +2,7 @@
 
 #include <ATen/record_function.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@ struct OperatorFacts {
   std::string name;
   uint64_t hash = 0;
   std::vector<Effect> effects;  ///< One for each argument.
+  size_t results = 0;
   int training_argument = -1;
   int generator_argument = -1;
   bool ignored = false;     ///< Ours or the profiler's: not part of any call.
@@ -35,6 +37,17 @@ struct OperatorFacts {
 
 /// Null for an event that is not an operator. Any thread may ask.
 const OperatorFacts* facts_of(const at::RecordFunction& event);
+
+/// TorchScript's interpreter reports its whole stack, with the operator's values on top.
+inline c10::ArrayRef<const c10::IValue> arguments_of(const OperatorFacts& facts, const at::RecordFunction& event) {
+  const auto stack = event.inputs();
+  return stack.slice(stack.size() - std::min(stack.size(), facts.effects.size()));
+}
+
+inline c10::ArrayRef<c10::IValue> results_of(const OperatorFacts& facts, const at::RecordFunction& event) {
+  const c10::ArrayRef<c10::IValue> stack = event.outputs();
+  return stack.slice(stack.size() - std::min(stack.size(), facts.results));
+}
 
 /// A rough count for products, convolutions and attention, and zero for all else.
 double estimate_flops(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);

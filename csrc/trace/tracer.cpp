@@ -59,8 +59,10 @@ uint64_t fingerprint_of(const c10::IValue& value, uint64_t hash) {
   return hash;
 }
 
-void drop_autocast_casts() {
-  if (at::autocast::is_autocast_enabled(at::kCUDA)) at::autocast::clear_cache();
+/// The cache's lock may be held by a thread that is waiting for the interpreter.
+void drop_autocast_casts(Frontend* frontend) {
+  if (!at::autocast::is_autocast_enabled(at::kCUDA) || !at::autocast::is_autocast_cache_enabled()) return;
+  frontend == nullptr ? at::autocast::clear_cache() : frontend->unlocked(at::autocast::clear_cache);
 }
 
 }  // namespace
@@ -195,7 +197,7 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     Allocations::take_recent();
   }
   record.understood &= facts.understood;
-  record.flops += estimate_flops(facts, event.inputs());
+  record.flops += estimate_flops(facts, arguments_of(facts, event));
   object_to_transfers(facts, event);
   note_arguments(context, event);
   {
@@ -203,13 +205,13 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     // Autograd adds gradients in place or not by reference counts, which a capture changes.
     if (outermost && (Context::backward_depth == 0 || !trace_.ran_backward)) {
       uint64_t hash = c10::hash_combine(trace_.fingerprint, facts.hash);
-      for (const c10::IValue& value : event.inputs()) hash = fingerprint_of(value, hash);
+      for (const c10::IValue& value : arguments_of(facts, event)) hash = fingerprint_of(value, hash);
       trace_.fingerprint = hash;
     }
     constexpr size_t kDropout = 11;
     constexpr size_t kTrain = 12;
-    if (facts.cudnn_rnn && event.inputs()[kTrain].toBool()) {
-      trace_.rnn_dropout |= event.inputs()[kDropout].toDouble() > 0;
+    if (facts.cudnn_rnn && arguments_of(facts, event)[kTrain].toBool()) {
+      trace_.rnn_dropout |= arguments_of(facts, event)[kDropout].toDouble() > 0;
     }
   }
   if (probe_ != nullptr) probe_->before({facts, event, record, outermost});
@@ -217,8 +219,8 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
 
 void Tracer::object_to_transfers(const OperatorFacts& facts, const at::RecordFunction& event) {
   if (!facts.reads_to_host && !facts.copies) return;
-  const at::Tensor& first = event.inputs()[0].toTensor();
-  const at::Tensor& source = facts.copies ? event.inputs()[1].toTensor() : first;
+  const at::Tensor& first = arguments_of(facts, event)[0].toTensor();
+  const at::Tensor& source = facts.copies ? arguments_of(facts, event)[1].toTensor() : first;
   const std::string by = " (" + Context::open->record.name + ")";
   if (source.is_cuda() && (facts.reads_to_host || (first.is_cpu() && first.numel() > 0))) {
     object({"", "reads a value from the GPU" + by, "",
@@ -233,7 +235,7 @@ void Tracer::object_to_transfers(const OperatorFacts& facts, const at::RecordFun
 
 void Tracer::note_arguments(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
-  const auto arguments = event.inputs();
+  const auto arguments = arguments_of(facts, event);
   if (facts.name == "aten::lift_fresh") {  // Its argument has just been made from Python data.
     const std::lock_guard lock(mutex_);
     footprint_.made(arguments[0].toTensor());
@@ -288,7 +290,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   Operator& record = context.outermost->record;
   const bool outermost = context.outermost == &context;
   bool result_on_cpu = false;
-  for (const c10::IValue& value : event.outputs()) {
+  for (const c10::IValue& value : results_of(facts, event)) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
       if (!is_plain(*tensor.unsafeGetTensorImpl())) return;
       result_on_cpu |= tensor.is_cpu();
@@ -330,8 +332,11 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
 }
 
 Tracing::Tracing(Frontend* frontend, Probe* probe)
-    : tracer_(std::make_shared<Tracer>(frontend, probe)) {
-  drop_autocast_casts();
+    : tracer_(std::make_shared<Tracer>(frontend, probe)), cached_casts_(at::autocast::is_autocast_cache_enabled()) {
+  // All threads share the cache, and none must pick up a cast that a capture has yet to run. Only
+  // gradients depend on which uses of a weight share a cast.
+  if (!c10::GradMode::is_enabled()) at::autocast::set_autocast_cache_enabled(false);
+  drop_autocast_casts(frontend);
   tracer_->self_ = tracer_;
   guard_.emplace(compat::tracer_kind(), tracer_);
   callback_ = at::addThreadLocalCallback(
@@ -346,7 +351,8 @@ void Tracing::stop() noexcept {
   if (tracer_->stopped_.exchange(true)) return;
   at::removeCallback(callback_);
   guard_.reset();
-  drop_autocast_casts();
+  drop_autocast_casts(tracer_->frontend_);
+  at::autocast::set_autocast_cache_enabled(cached_casts_);
 }
 
 std::function<std::unique_ptr<Frontend>()>& frontend_factory() {

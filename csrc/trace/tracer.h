@@ -117,6 +117,7 @@ class Tracing {
 
  private:
   std::shared_ptr<Tracer> tracer_;
+  bool cached_casts_;
   std::optional<c10::DebugInfoGuard> guard_;
   at::CallbackHandle callback_;
 };
