@@ -12,8 +12,8 @@ from benchmarks.processes import Row
 from benchmarks.workloads import DEVICE
 
 _SMALL_KERNELS = 50
-_RIVAL_ELEMENTS = 2**27
-_RIVAL_KERNELS = 150
+_RIVAL_ELEMENTS = 2**30
+_RIVAL_KERNELS = 80
 _TOGGLES = 2000
 _TIMED_REPLAYS = 200
 

@@ -20,8 +20,9 @@ from benchmarks.results import Record
 from benchmarks.timing import Arguments, Call, time_calls, time_in_turns
 from benchmarks.workloads import DEVICE, configure_torch
 
+_WARM_UP_CALLS = 18
 # Segments are found one level of modules at a time, with a few calls for each.
-_WARM_UP_CALLS = 24
+_SEGMENT_CALLS = 16
 _INPUTS = 4
 
 
@@ -89,6 +90,8 @@ def run(name: str, trains: bool, row: Row) -> None:
     time_calls(eager.call, inputs, 2)
     row.record(step="warm up wrapped")
     time_calls(wrapped.call, inputs, _WARM_UP_CALLS)
+    if cg.explain(wrapper).reasons:
+        time_calls(wrapped.call, inputs, _SEGMENT_CALLS)
     with row.alone(), row.step("time"):
         times = time_in_turns(
             {"eager": eager.call, "wrapped": wrapped.call}, inputs, 0.12, rounds=3

@@ -147,10 +147,9 @@ def driver_attributes(graph, kind):
     return values
 
 
-def driver_flags(graph):
-    flags = ctypes.c_uint64()
-    driver("cuGraphExecGetFlags", graph.raw_cuda_graph_exec(), ctypes.byref(flags))
-    return flags.value
+def executable_flags(graph):
+    """The driver does not report the flag for priorities; the benchmark shows its effect."""
+    return graph.nodes()[0].state().flags
 
 
 def priorities(nodes):

@@ -3,10 +3,14 @@
 import collections
 import contextvars
 import dataclasses
+import enum
 import itertools
+import logging
+import queue
 import random
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -229,6 +233,85 @@ def test_a_closure_cell_is_watched():
     assert watched.change == "gain"
 
 
+CONFIG = types.SimpleNamespace(gain=1)
+LOG = logging.getLogger(__name__)
+
+
+class Indirect(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.child = nn.Linear(2, 2)
+        self.child.gain = self.child.weight.gain = 1
+        self.settings = types.SimpleNamespace(loss=types.SimpleNamespace(gain=1))
+        self.backing = {"gain": 1}
+        self.view = types.MappingProxyType(self.backing)
+        self.key = "".join(["ga", "in"])
+
+    def by_name(self, x):
+        holders = CONFIG, self.child, self.settings.loss
+        return x * sum(getattr(holder, self.key) for holder in holders)
+
+    def forward(self, x):
+        LOG.debug("running")
+        return x * self.view["gain"] * self.child.weight.gain
+
+
+@pytest.mark.parametrize(
+    ("method", "change"),
+    [
+        ("by_name", lambda m, patch: patch.setattr(CONFIG, "gain", 2)),
+        ("by_name", lambda m, patch: patch.setattr(m.child, "gain", 2)),
+        ("by_name", lambda m, patch: patch.setattr(m.settings.loss, "gain", 2)),
+        ("forward", lambda m, patch: patch.setitem(m.backing, "gain", 2)),
+        ("forward", lambda m, patch: patch.setattr(m.child.weight, "gain", 2)),
+        ("forward", lambda m, patch: LOG.setLevel(LOG.level)),
+    ],
+)
+def test_state_that_is_reached_indirectly_is_watched(method, change, monkeypatch):
+    model = Indirect()
+    watched = Watched(getattr(model, method), torch.ones(2))
+    assert (watched.objection, watched.change) == ("", None)
+    change(model, monkeypatch)
+    assert watched.change is not None
+
+
+class Mode(enum.Enum):
+    SUM = 1
+    MEAN = 2
+
+
+class Trainer:
+    def __init__(self):
+        self.model = nn.Linear(2, 2)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.owner = weakref.proxy(self)
+        self.step, self.lr, self.history, self.mode, self.scale_0 = 0, 0.1, [], Mode.SUM, 1
+
+    def one(self, x, index):
+        self.optimizer.step()
+        return x * self.owner.mode.value * getattr(self, f"scale_{index}")
+
+
+def test_a_trainers_own_counters_are_not_taken_for_what_its_step_reads():
+    trainer = Trainer()
+    watched = Watched(trainer.one, torch.ones(2), 0)
+    trainer.step, trainer.lr, trainer.mode = 1, 0.2, Mode.MEAN
+    trainer.history.append(1)
+    assert (watched.objection, watched.change) == ("", "self.mode")
+    trainer.mode = Mode.SUM
+    assert watched.change is None
+    trainer.scale_0 = 2
+    assert watched.change == "self.scale_0"
+
+
+def test_a_watch_lets_go_of_what_a_dead_argument_held():
+    cache = Indirect()
+    watched = Watched(lambda x, holder: x * holder.child.bias, torch.ones(2), cache)
+    bias = weakref.ref(cache.child.bias)
+    watched.values = watched.result = cache = None
+    assert bias() is None
+
+
 COUNTER = itertools.count()
 
 
@@ -239,6 +322,8 @@ COUNTER = itertools.count()
         (lambda x: x * np.random.rand(), "NumPy's random"),
         (lambda x: x * next(COUNTER), "iterator"),
         (lambda x: print(end=""), "prints"),
+        (lambda x: LOG.error("no"), "logs"),
+        (lambda x: queue.SimpleQueue().put(x), "queue"),
         (lambda x: torch.manual_seed(0) and x, "seed"),
         (lambda x: torch.rand(2), "random numbers on the CPU"),
         (lambda x: (lambda: x), "cannot be made again"),

@@ -9,7 +9,7 @@ from graph_samples import (
     capture,
     cluster_probe,
     driver_attributes,
-    driver_flags,
+    executable_flags,
     kernel,
     priorities,
     require_clusters,
@@ -111,12 +111,12 @@ def test_an_attribute_reaches_the_driver_and_survives_a_clone_and_a_capture(valu
 def test_the_executable_honours_priorities_only_while_a_node_has_one():
     counters = Counters()
     graph = counters.graph
-    assert driver_flags(graph) == 0
+    assert executable_flags(graph) == 0
     graph.nodes()[1].set_attribute(Attribute.priority(-1))
     assert counters.replay() == (1, 1)
-    assert (priorities(graph.nodes()), driver_flags(graph)) == ([0, -1], USE_NODE_PRIORITY)
+    assert (priorities(graph.nodes()), executable_flags(graph)) == ([0, -1], USE_NODE_PRIORITY)
     graph.nodes().set_attribute(Attribute.priority(0))
-    assert driver_flags(graph) == 0
+    assert executable_flags(graph) == 0
 
 
 @gpu
@@ -217,7 +217,7 @@ def test_a_wrapper_gives_its_attributes_to_every_graph_that_it_captures(no_grad)
     for graph in cg.graphs(fast):
         assert set(priorities(graph.nodes(module="encoder"))) == {-2}
         assert set(priorities(graph.nodes(module="head"))) == {0}
-        assert driver_flags(graph) == USE_NODE_PRIORITY
+        assert executable_flags(graph) == USE_NODE_PRIORITY
 
 
 @gpu

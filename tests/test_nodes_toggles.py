@@ -9,7 +9,7 @@ from graph_samples import (
     Counters,
     capture,
     captured_net,
-    driver_flags,
+    executable_flags,
     driver_nodes,
     libcuda,
     zeros,
@@ -78,7 +78,7 @@ def test_states_are_snapshots_numbered_within_the_selection():
     (after,) = nodes.states()
     assert (before.enabled, after.enabled, nodes[0].state().enabled) == (True, False, False)
     assert (before.flags, after.flags) == (0, USE_NODE_PRIORITY)
-    assert after.flags == driver_flags(graph)
+    assert after.flags == executable_flags(graph)
     assert (after.index, after.node.index, after.has_node) == (0, 1, True)
     assert "aten::add_" in after.node_text
     assert [state.index for state in graph.nodes().states()] == [0, 1]

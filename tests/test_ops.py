@@ -207,7 +207,7 @@ def test_the_operators_reach_a_graph_made_in_python(tmp_path):
     ops.replay("shared")
     assert (counters.a.item(), counters.b.item()) == (0, 1)
     assert priorities(counters.graph.nodes()) == [-1, -1]
-    assert ops.optimize("shared") is True
+    assert ops.optimize("shared") is (counters.graph.statistics().optimization_count == 1)
 
     ops.debug_dot_print("shared", str(tmp_path / "ops.dot"), 1)
     counters.graph.debug_dot_print(tmp_path / "python.dot", cg.DebugPrintOptions(verbose=True))

@@ -15,7 +15,7 @@ from graph_samples import (
     capture,
     captured_net,
     driver,
-    driver_flags,
+    executable_flags,
     kernel,
     paused,
     priorities,
@@ -241,9 +241,9 @@ def test_the_default_stream_priority_reaches_every_kernel_and_the_executable():
     with cg.configure(default_stream_priority=-2):
         counters = Counters()
     assert priorities(counters.graph.nodes()) == [-2, -2]
-    assert driver_flags(counters.graph) == USE_NODE_PRIORITY
+    assert executable_flags(counters.graph) == USE_NODE_PRIORITY
     counters.capture()
-    assert (priorities(counters.graph.nodes()), driver_flags(counters.graph)) == ([0, 0], 0)
+    assert (priorities(counters.graph.nodes()), executable_flags(counters.graph)) == ([0, 0], 0)
 
 
 @gpu

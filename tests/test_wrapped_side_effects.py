@@ -215,7 +215,7 @@ def test_a_hook_added_at_any_time_runs_until_it_is_removed(hook, calls_before):
         with HOOKS[hook](model, seen.append), wrap.replaying(0 if hook == "global" else 1):
             results += [fast(x) for x in batches(SEGMENT_CALLS)]
         with wrap.replaying():
-            results += [fast(x) for x in batches()]
+            results += [fast(x) for x in batches(3 * SEGMENT_CALLS if hook == "global" else 6)]
         assert len(seen) == SEGMENT_CALLS
         return results, seen
 

@@ -104,7 +104,8 @@ def test_each_thread_keeps_its_own_modes():
         fast = wrap(TwoBlocks())
 
         def call(thread, x):
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=thread % 2 == 0):
+            # Eager itself races if streams share autocast's cache.
+            with torch.autocast(x.device.type, torch.bfloat16, thread % 2 == 0, False):
                 return fast(x)
 
         return on_four_streams(call, [batches(60) for _ in range(4)])

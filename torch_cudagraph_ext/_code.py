@@ -49,30 +49,47 @@ class Text:
         return frozenset(i.argval for i in self._instructions if i.opname.endswith(("_GLOBAL", "_NAME")))
 
     @functools.cached_property
-    def imports(self) -> frozenset[str]:
-        return frozenset(i.argval for i in self._instructions if i.opname == "IMPORT_NAME")
+    def data_names(self) -> frozenset[str]:
+        """The `names` but for those that it only calls, as `step` in `optimizer.step()`."""
+        used = {i.argval for i in self._instructions if i.opcode in dis.hasname and not _calls(i)}
+        return frozenset((*used, *_strings(self.code.co_consts)))
 
     @functools.cached_property
-    def computes_names(self) -> bool:
-        """Whether it may read an attribute whose name is not among `names`."""
-        if not {"vars", "__dict__", "attrgetter"}.isdisjoint(self.code.co_names):
-            return True
-        return any(
-            i.opname == "LOAD_GLOBAL" and i.argval in _BY_NAME and not self._names_a_literal(at)
-            for at, i in enumerate(self._instructions)
+    def imports(self) -> frozenset[str]:
+        """With a leading dot for each level of a relative import."""
+        steps = self._instructions
+        return frozenset(
+            "." * steps[at - 2].argval + step.argval
+            for at, step in enumerate(steps)
+            if step.opname == "IMPORT_NAME"
         )
 
-    def _names_a_literal(self, at: int) -> bool:
-        """For `getattr(a.b, "c")` and `getattr(a.b, "c", d)`."""
-        arguments = []
-        for instruction in self._instructions[at + 1 :]:
-            if instruction.opname.startswith(("CALL", "PRECALL")):
-                return 2 <= len(arguments) == instruction.arg and isinstance(arguments[1], str)
-            if not instruction.opname.startswith(_SIMPLE_LOADS):
+    @functools.cached_property
+    def computed_prefixes(self) -> frozenset[str]:
+        """How the attribute names that it computes begin; "" if they could be anything."""
+        if not {"vars", "__dict__", "attrgetter"}.isdisjoint(self.code.co_names):
+            return frozenset({""})
+        found = (
+            self._prefix_of_name(at)
+            for at, step in enumerate(self._instructions)
+            if step.opname == "LOAD_GLOBAL" and step.argval in _BY_NAME
+        )
+        return frozenset(prefix for prefix in found if prefix is not None)
+
+    def _prefix_of_name(self, at: int) -> str | None:
+        """For the `getattr` at this instruction. None for a literal, as in `getattr(a.b, "c")`."""
+        loaded: list[object] = []
+        for step in self._instructions[at + 1 :]:
+            literal = loaded[1] if len(loaded) > 1 and isinstance(loaded[1], str) else None
+            if step.opname.startswith(("CALL", "PRECALL")) and len(loaded) == step.arg:
+                return "" if literal is None else None
+            if step.opname.startswith(("FORMAT_", "CONVERT_VALUE")):
+                return literal or ""
+            if not step.opname.startswith(_SIMPLE_LOADS):
                 break
-            if instruction.opname != "LOAD_ATTR":
-                arguments.append(instruction.argval if instruction.opname == "LOAD_CONST" else None)
-        return False
+            if step.opname != "LOAD_ATTR":
+                loaded.append(step.argval if step.opname == "LOAD_CONST" else None)
+        return ""
 
     def line_of(self, name: str, operation: str) -> int | None:
         """The first line with an instruction such as "STORE" or "LOAD" on `name`."""
@@ -83,6 +100,12 @@ class Text:
             if instruction.opname.startswith(operation) and instruction.argval == name:
                 return line
         return None
+
+
+def _calls(step: dis.Instruction) -> bool:
+    """From Python 3.12 on, the lowest bit of LOAD_ATTR's argument marks a method call."""
+    marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) % 2 == 1
+    return marked or step.opname == "LOAD_METHOD"
 
 
 def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:

@@ -4,12 +4,12 @@ import collections
 import dataclasses
 import datetime
 import decimal
-import enum
 import fractions
 import numbers
 import pathlib
 import types
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ REPLACEABLE_TYPES = frozenset(
 _VALUES = (
     *COMPARED_TYPES,
     numbers.Number,
-    enum.Enum,
+    Enum,
     decimal.Decimal,
     fractions.Fraction,
     pathlib.PurePath,

@@ -1,5 +1,7 @@
 """What the calls of one target have shown about the code that they run."""
 
+import dataclasses
+import importlib.util
 import pickle
 import sys
 import weakref
@@ -12,8 +14,49 @@ from . import _code
 ReasonFields = tuple[str, str, str, str]
 Namespace = dict[str, Any]
 
-_WATCHED_LIBRARIES = ("torch.nn.", "torch.optim.", "torch.backends.mha")
+_WATCHED_LIBRARIES = ("torch.nn.", "torch.ao.", "torch.optim.", "torch.backends.mha")
 _DDP_SAMPLE_RATE = 100
+
+
+@dataclasses.dataclass
+class Names:
+    """The names in the code that has run, by whose code it is. Once shared, it never changes."""
+
+    every: set[str] = dataclasses.field(default_factory=lambda: {"forward", "__call__"})
+    modules: set[str] = dataclasses.field(default_factory=lambda: {"forward", "__call__"})
+    """The user's and those of `torch.nn`, which is all the code that looks at a module."""
+    users: set[str] = dataclasses.field(default_factory=set)
+    data: set[str] = dataclasses.field(default_factory=set)
+    """Those of `modules` that may be read as values, and are not only called."""
+    wide: set[str] = dataclasses.field(default_factory=set)
+    """Those of code that computes names, which lead to the objects that it uses them on."""
+    prefixes: set[str] = dataclasses.field(default_factory=set)
+    imports: set[str] = dataclasses.field(default_factory=set)
+
+    def add(self, text: _code.Text, scope: Namespace) -> frozenset[str] | None:
+        """Return the globals of this code that are to be watched, if any are."""
+        module = scope.get("__name__")
+        self.every |= text.names
+        if _code.is_library(module):
+            if not str(module).startswith(_WATCHED_LIBRARIES):
+                return None
+            if not str(module).startswith("torch.optim."):
+                self.modules |= text.names
+                self.data |= text.names
+            return frozenset((text.code.co_name, *text.code.co_names))
+        self.modules |= text.names
+        self.users |= text.names
+        self.data |= text.data_names
+        self.prefixes |= text.computed_prefixes - {""}
+        if "" in text.computed_prefixes:
+            self.wide |= text.names
+        package = scope.get("__package__")
+        self.imports.update(
+            importlib.util.resolve_name(name, package)
+            for name in text.imports
+            if package or not name.startswith(".")
+        )
+        return text.globals
 
 
 class Knowledge:
@@ -21,12 +64,10 @@ class Knowledge:
 
     def __init__(self) -> None:
         self.code: dict[int, tuple[CodeType, Namespace]] = {}
-        self.names: frozenset[str] = frozenset({"forward", "__call__"})
+        self.names = Names()
         self.globals: dict[int, tuple[Namespace, frozenset[str]]] = {}
-        self.imports: frozenset[str] = frozenset()
-        self.user_names: frozenset[str] = frozenset()
         self.wide_types: frozenset[type] = frozenset()
-        """Types whose attributes some code reads by computed names, so that all of them count."""
+        """Types that were given to code which computes names, so that all attributes count."""
         self.compiled = False
         self.follows = 0
         self.generators: list[Any] = []
@@ -36,31 +77,22 @@ class Knowledge:
     def add(self, found: Iterable[tuple[CodeType, Namespace]]) -> bool:
         """Return whether any of the code is new. Threads may read while another adds."""
         fresh = {id(code): (code, scope) for code, scope in found if id(code) not in self.code}
-        names, user_names, imports = set(self.names), set(self.user_names), set(self.imports)
+        names = Names(*(set(words) for words in vars(self.names).values()))
         namespaces = dict(self.globals)
         for code, scope in fresh.values():
-            module = scope.get("__name__")
             if code.co_filename.startswith(_code.OWN_FOLDER):
                 continue
-            text = _code.read(code)
-            names |= text.names
-            if not _code.is_library(module):
-                user_names |= text.names
-                imports |= text.imports
-                used = text.globals
-            elif str(module).startswith(_WATCHED_LIBRARIES):
-                used = frozenset((code.co_name, *code.co_names))
-            else:
-                continue
-            namespaces[id(scope)] = scope, used | namespaces.get(id(scope), (scope, used))[1]
-        self.code = {**self.code, **fresh}
-        self.names, self.user_names = frozenset(names), frozenset(user_names)
-        self.globals, self.imports = namespaces, frozenset(imports)
+            used = names.add(_code.read(code), scope)
+            if used is not None:
+                namespaces[id(scope)] = scope, used | namespaces.get(id(scope), (scope, used))[1]
+        self.code, self.names, self.globals = {**self.code, **fresh}, names, namespaces
         return bool(fresh)
 
     def widen(self, found: Iterable[tuple[CodeType, type]]) -> bool:
         """Return whether any of the types that code with computed names was given is new."""
-        wide = self.wide_types.union(cls for code, cls in found if _code.read(code).computes_names)
+        wide = self.wide_types.union(
+            cls for code, cls in found if "" in _code.read(code).computed_prefixes
+        )
         grown = len(wide) > len(self.wide_types)
         self.wide_types = wide
         return grown

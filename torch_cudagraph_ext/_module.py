@@ -32,6 +32,16 @@ class GraphedModule(Wrapper):
         """`type(self)(...)`, as in slicing a `Sequential`, makes a model and not a wrapper."""
         return cls.__bases__[1](*args, **kwargs)
 
+    def __init_subclass__(cls) -> None:
+        """The model's class has been registered once, and its own hook must not do it again."""
+
+    def __eq__(self, other: object) -> bool:
+        """Hooks are given the original, and may look it up among `named_modules()`."""
+        return other is self or bool(self._cg_original == other)
+
+    def __hash__(self) -> int:
+        return hash(self._cg_original)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self._cg_original(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Finds the Python state that a call can read. The engine then watches it for changes."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -12,7 +13,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ _MAX_OBJECTS = 500_000
 _HEAP_TYPE = 1 << 9
 _REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
 _COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
-_INERT = (logging.Logger, io.IOBase, types.CodeType, types.FrameType, torch.Generator)
+_INERT = (io.IOBase, types.CodeType, types.FrameType, torch.Generator)
 _LINKS = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
@@ -61,6 +62,17 @@ class Path:
         return own if self.parent is None else self.parent.keys() + own
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_users(cls: type) -> bool:
+    """Whether no library's code looks at its instances, but for `torch.nn`'s at a module."""
+    return all(
+        not _code.is_library(base.__module__)
+        or base.__module__.startswith("torch.nn.modules.")
+        or base.__module__ in ("builtins", "types", "argparse", "abc", "typing")
+        for base in cls.__mro__
+    )
+
+
 class State:
     """The places that hold a call's state, from its target, its arguments and its globals.
 
@@ -71,7 +83,7 @@ class State:
         self._knowledge = knowledge
         self._arguments = {id(argument) for argument in arguments}
         self.objection: ReasonFields | None = None
-        self.reads_gradients = "grad" in knowledge.names
+        self.reads_gradients = "grad" in knowledge.names.every
         self._differentiates = knowledge.ran("autograd/graph.py", "_engine_run_backward")
         roots = [(target, Path(None, "self", prefix))]
         roots += [(argument, Path(None, type(argument).__name__, prefix)) for argument in arguments]
@@ -100,11 +112,13 @@ class State:
         return path.module, name, self._knowledge.locate(words), ""
 
     def _walk(self, roots: list[tuple[object, Path]], prefix: str) -> None:
+        self._names = self._knowledge.names
+        self._only_called = self._names.modules - self._names.data
         self.places: list[tuple[int, object, object, bool]] = []
         self.tensors: list[torch.Tensor] = []
         self.scripts: list[object] = []
         self._paths: list[Path] = []
-        self._seen: dict[int, object] = {}
+        self._seen: dict[tuple[int, bool], object] = {}
         self._shared: set[int] = set()
         self._unrun: list[tuple[types.CodeType, dict[str, Any]]] = []
         self._generators: list[object] = []
@@ -115,15 +129,19 @@ class State:
             self._place(DICT, scope, names, Path(None, "", prefix))
             for name in names & scope.keys():
                 if not (inert and isinstance(scope[name], types.ModuleType | type)):
-                    self._reach(scope[name], Path(None, name, prefix))
-        for name in self._knowledge.imports:
+                    self._reach(scope[name], Path(None, name, prefix), name in self._names.wide)
+        if not self._names.users.isdisjoint({"environ", "getenv"}):
+            self._reach(vars(os.environ)["_data"], Path(None, "environ", prefix))
+        for name in self._names.imports:
             self._reach(sys.modules.get(name), Path(None, name, prefix))
         while self._open:
             value, path, wide = self._open.popleft()
-            if id(value) in self._seen:
+            if (id(value), wide) in self._seen or (id(value), True) in self._seen:
                 self._shared.add(id(value))
             elif len(self._seen) < _MAX_OBJECTS:
-                self._seen[id(value)] = value
+                if (id(value), False) in self._seen:
+                    self._shared.add(id(value))
+                self._seen[id(value), wide] = value
                 self._visit(value, path, wide)
             else:
                 self._object(f"can reach over {_MAX_OBJECTS} Python objects", path)
@@ -164,7 +182,14 @@ class State:
         elif issubclass(cls, types.ModuleType):
             self._visit_python_module(value, path)
         elif cls is weakref.ref:
-            self._reach(value(), path)
+            self._reach(value(), path, wide)
+        elif cls in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError):
+                self._reach(value.__repr__.__self__, path, wide)
+        elif cls is types.MappingProxyType:
+            self._reach_all(gc.get_referents(value), path)
+        elif issubclass(cls, logging.Logger):
+            self._reach(vars(value).get("_cache"), path)  # A change of level empties it.
         elif cls is contextvars.ContextVar:
             self._place(CONTEXT_VAR, value, None, path)
             self._reach(value.get(None), path)
@@ -175,17 +200,18 @@ class State:
         elif hasattr(cls, "__next__") and not cls.__flags__ & _HEAP_TYPE or cls.__module__ == "itertools":
             self._object("uses an iterator, whose position cannot be watched", path)
         else:
-            self._visit_contents(value, path)
+            self._visit_contents(value, path, wide)
             if issubclass(cls, torch.nn.Module) or not str(cls.__module__).startswith(_COMPILER_PACKAGES):
                 self._visit_instance(value, path, wide)
 
     def _visit_tensor(self, tensor: torch.Tensor, path: Path) -> None:
         self.tensors.append(tensor)
+        self._visit_dict_of(tensor, path)
         if self._differentiates and type(tensor) in (torch.Tensor, torch.nn.Parameter):
             self._reach(tensor._backward_hooks, path)
             self._reach(tensor._post_accumulate_grad_hooks, path)
 
-    def _visit_contents(self, value: Any, path: Path) -> None:
+    def _visit_contents(self, value: Any, path: Path, wide: bool) -> None:
         cls = type(value)
         if issubclass(cls, dict):
             self._place(DICT, value, None, path)
@@ -194,13 +220,14 @@ class State:
                 label = key if type(key) in (str, int) else "..."
                 module = f"{path.module}.{key}".lstrip(".") if children else path.module
                 self._reach(key, path)
-                self._reach(item, Path(path, label, module))
+                named = not children or key in self._names.wide or str(key).isdigit()
+                self._reach(item, Path(path, label, module), wide and named)
         elif issubclass(cls, list | set | collections.deque | tuple | frozenset):
             if not issubclass(cls, tuple | frozenset):
                 self._place(SEQUENCE, value, None, path)
             for index, item in enumerate(list(value)):
                 if type(item) not in COMPARED_TYPES:
-                    self._reach(item, Path(path, index, path.module))
+                    self._reach(item, Path(path, index, path.module), wide)
         elif cls.__name__ in ("ndarray", "bytearray", "array", "memmap"):
             if getattr(value, "nbytes", len(value) if cls is bytearray else 0) > _MAX_BUFFER_BYTES:
                 self._object("uses a large array on the CPU", path)
@@ -209,10 +236,8 @@ class State:
 
     def _visit_instance(self, value: Any, path: Path, wide: bool) -> None:
         cls = type(value)
-        knowledge = self._knowledge
         is_module = issubclass(cls, torch.nn.Module)
-        widens = cls in knowledge.wide_types or (is_module and knowledge.compiled)
-        names = None if widens or (wide and not is_module) else knowledge.names
+        wide = wide or cls in self._knowledge.wide_types
         if issubclass(cls, torch.jit.ScriptModule) and hasattr(value, "_c"):
             self.scripts.append(value._c)
         elif issubclass(cls, _objections.TRAINERS):
@@ -220,27 +245,42 @@ class State:
         if cls.__flags__ & _HEAP_TYPE:
             self._reach(cls, path)
         for name, slot in slots_of(cls).items():
-            if names is None or name in names:
+            if wide or name in self._names.every:
                 self._place(SLOT, value, slot, Path(path, name, path.module))
-                self._reach(getattr(value, name, None), Path(path, name, path.module), widens)
-        if issubclass(cls, threading.local):
-            self._place(THREAD_DICT, value, names, path)
-            self._reach_attributes(vars(value), names, path, widens)
-        elif cls.__dictoffset__ and cls not in (collections.OrderedDict,):
-            attributes = object.__getattribute__(value, "__dict__")
-            # An argument's type is in the signature, and the argument must be free to die.
-            if id(value) not in self._arguments:
-                self._place(OBJECT, value, None if is_module else True, path)
-            self._place(DICT, attributes, names, path)
-            self._reach_attributes(attributes, names, path, widens)
+                self._reach_attributes({name: getattr(value, name, None)}, None, path, wide)
+        per_thread = issubclass(cls, threading.local)
+        if not per_thread and (not cls.__dictoffset__ or cls is collections.OrderedDict):
+            return
+        attributes = vars(value) if per_thread else object.__getattribute__(value, "__dict__")
+        # An argument's type is in the signature, and the argument must be free to die.
+        if not per_thread and id(value) not in self._arguments:
+            self._place(OBJECT, value, None if is_module else True, path)
+        whole = wide or (is_module and self._knowledge.compiled)
+        names = None if whole else self._names_on(cls, attributes)
+        self._place(*((THREAD_DICT, value) if per_thread else (DICT, attributes)), names, path)
+        self._reach_attributes(attributes, names, path, wide)
+
+    def _names_on(self, cls: type, attributes: dict[str, Any]) -> set[str]:
+        """A trainer's `self.step` is not read by `optimizer.step()`, nor its `lr` by Adam."""
+        known = self._names
+        names = known.modules if _is_users(cls) else known.every
+        called = {
+            name
+            for name in attributes.keys() & self._only_called
+            if type(attributes[name]) in COMPARED_TYPES and names is known.modules
+        }
+        prefixes = tuple(known.prefixes)
+        computed = {name for name in attributes if name.startswith(prefixes)} if prefixes else None
+        return names - called | (computed or set()) if called or computed else names
 
     def _reach_attributes(
-        self, attributes: dict[str, Any], names: frozenset[str] | None, path: Path, wide: bool
+        self, attributes: dict[str, Any], names: Set[str] | None, path: Path, wide: bool
     ) -> None:
         for name in list(attributes) if names is None else attributes.keys() & names:
             value = attributes.get(name)
             if type(value) not in COMPARED_TYPES:
-                self._open.append((value, Path(path, name, path.module), wide))
+                leads_on = wide and (name in self._names.wide or name == "_modules")
+                self._open.append((value, Path(path, name, path.module), leads_on))
 
     def _visit_function(self, function: types.FunctionType, path: Path) -> None:
         if id(function.__code__) not in self._knowledge.code:
@@ -255,8 +295,14 @@ class State:
                 self._reach_all(gc.get_referents(cell), Path(None, name, path.module))
         if not _code.is_library(function.__module__):
             self._reach_all((function.__defaults__, function.__kwdefaults__), path)
-            self._place(DICT, vars(function), self._knowledge.user_names, path)
-            self._reach_attributes(vars(function), self._knowledge.user_names, path, False)
+            self._visit_dict_of(function, path)
+            if "-packages" not in function.__code__.co_filename:  # A notebook reloads these.
+                for name in ("__code__", "__defaults__"):
+                    self._place(SLOT, function, vars(types.FunctionType)[name], path)
+
+    def _visit_dict_of(self, holder: object, path: Path) -> None:
+        self._place(DICT, vars(holder), self._names.users, path)
+        self._reach_attributes(vars(holder), self._names.users, path, False)
 
     def _reach_all(self, values: Iterable[object], path: Path) -> None:
         for value in values:
@@ -270,7 +316,7 @@ class State:
         wide = not _code.is_library(cls.__module__) and any(
             cls in other.__mro__ for other in self._knowledge.wide_types
         )
-        names = self._knowledge.names
+        names = self._names.every
         if wide:
             names = names.union(k for k, v in attributes.items() if type(v) in COMPARED_TYPES)
         self._place(DICT, attributes, names, path)
@@ -279,9 +325,7 @@ class State:
 
     def _visit_python_module(self, module: types.ModuleType, path: Path) -> None:
         attributes = vars(module)
-        names = self._knowledge.user_names
-        if module is os and not names.isdisjoint({"environ", "getenv"}):
-            self._reach(vars(os.environ)["_data"], Path(path, "environ", path.module))
+        names = self._names.users
         self._place(DICT, attributes, names, path)
         if not _code.is_library(attributes.get("__name__")):
             return self._reach_attributes(attributes, names, path, False)

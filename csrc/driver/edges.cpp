@@ -11,10 +11,12 @@ namespace {
 
 // CUDA 13 gave the plain names to the calls that carry edge data.
 #if CUDART_VERSION >= 13000
+constexpr auto get_capture_info = cudaStreamGetCaptureInfo;
 constexpr auto get_edges = cudaGraphGetEdges;
 constexpr auto add_dependencies = cudaGraphAddDependencies;
 constexpr auto remove_dependencies = cudaGraphRemoveDependencies;
 #else
+constexpr auto get_capture_info = cudaStreamGetCaptureInfo_v3;
 constexpr auto get_edges = cudaGraphGetEdges_v2;
 constexpr auto add_dependencies = cudaGraphAddDependencies_v2;
 constexpr auto remove_dependencies = cudaGraphRemoveDependencies_v2;
@@ -36,6 +38,17 @@ void change_edges(decltype(add_dependencies) change, cudaGraph_t graph,
 }
 
 }  // namespace
+
+std::vector<cudaGraphNode_t> last_captured(cudaStream_t stream) {
+  auto status = cudaStreamCaptureStatusNone;
+  const cudaGraphNode_t* nodes = nullptr;
+  const cudaGraphEdgeData* data = nullptr;
+  size_t count = 0;
+  if (get_capture_info(stream, &status, nullptr, nullptr, &nodes, &data, &count) != cudaSuccess) {
+    cudaGetLastError();
+  }
+  return {nodes, nodes + (status == cudaStreamCaptureStatusActive ? count : 0)};
+}
 
 size_t count_edges(cudaGraph_t graph) {
   size_t count = 0;

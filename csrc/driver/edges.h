@@ -15,6 +15,9 @@ struct GraphEdge {
   cudaGraphEdgeData data{};  ///< All zero: `to` starts when `from` has finished.
 };
 
+/// The nodes that the next work captured on `stream` would follow; none if it is not capturing.
+std::vector<cudaGraphNode_t> last_captured(cudaStream_t stream);
+
 size_t count_edges(cudaGraph_t graph);
 
 /// The edges among `nodes`, sorted by `from` and `to`. Edges of other nodes are left out.

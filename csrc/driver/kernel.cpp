@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <memory>
 #include <system_error>
@@ -34,6 +35,8 @@ struct Driver {
   DRIVER_FUNCTION(error_string, cuGetErrorString, 6000);
   DRIVER_FUNCTION(function_name, cuFuncGetName, 12030);
   DRIVER_FUNCTION(kernel_name, cuKernelGetName, 12030);
+  DRIVER_FUNCTION(function_parameter, cuFuncGetParamInfo, 12040);
+  DRIVER_FUNCTION(kernel_parameter, cuKernelGetParamInfo, 12040);
   DRIVER_FUNCTION(type, cuGraphNodeGetType, 10000);
   DRIVER_FUNCTION(kernel_params, cuGraphKernelNodeGetParams, 12000);
   DRIVER_FUNCTION(get_attribute, cuGraphKernelNodeGetAttribute, 11000);
@@ -67,7 +70,62 @@ void require_kernel(cudaGraphNode_t node) {
   }
 }
 
+/// A packed struct may hold an address at any multiple of four bytes.
+void append_words(const void* data, size_t bytes, std::vector<uintptr_t>& words) {
+  for (size_t at = 0; at + sizeof(uintptr_t) <= bytes; at += 4) {
+    std::memcpy(&words.emplace_back(), static_cast<const char*>(data) + at, sizeof(uintptr_t));
+  }
+}
+
+std::optional<size_t> parameter_size(const Kernel& kernel, size_t index) {
+  size_t offset = 0;
+  size_t bytes = 0;
+  auto* function = static_cast<CUfunction>(kernel.function);
+  auto* entry = static_cast<CUkernel>(kernel.entry);
+  const CUresult result = function != nullptr
+                              ? driver().function_parameter(function, index, &offset, &bytes)
+                              : driver().kernel_parameter(entry, index, &offset, &bytes);
+  return result == CUDA_SUCCESS ? std::optional(bytes) : std::nullopt;
+}
+
+std::vector<uintptr_t> parameter_words(const Kernel& kernel) {
+  std::vector<uintptr_t> words;
+  for (size_t i = 0; kernel.parameters != nullptr; ++i) {
+    const auto bytes = parameter_size(kernel, i);
+    if (!bytes) return words;
+    append_words(kernel.parameters[i], *bytes, words);
+  }
+  const void* buffer = nullptr;
+  size_t bytes = 0;
+  for (void** key = kernel.extra; key != nullptr && *key != nullptr; key += 2) {
+    if (reinterpret_cast<uintptr_t>(*key) == CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT) buffer = key[1];
+    if (reinterpret_cast<uintptr_t>(*key) == CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT) {
+      bytes = *static_cast<const size_t*>(key[1]);
+    }
+  }
+  if (buffer != nullptr) append_words(buffer, bytes, words);
+  return words;
+}
+
 }  // namespace
+
+std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node) {
+  const auto word = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  std::vector<uintptr_t> words;
+  const cudaGraphNodeType type = node_type(node);
+  if (type == cudaGraphNodeTypeKernel) {
+    words = parameter_words(describe_kernel(node));
+  } else if (type == cudaGraphNodeTypeMemcpy) {
+    cudaMemcpy3DParms copy{};
+    check(cudaGraphMemcpyNodeGetParams(node, &copy), "read a memcpy node");
+    words = {word(copy.srcPtr.ptr), word(copy.dstPtr.ptr)};
+  } else if (type == cudaGraphNodeTypeMemset) {
+    cudaMemsetParams fill{};
+    check(cudaGraphMemsetNodeGetParams(node, &fill), "read a memset node");
+    words = {word(fill.dst)};
+  }
+  return words.empty() ? std::nullopt : std::optional(std::move(words));
+}
 
 std::string Kernel::name() const {
   const char* symbol = nullptr;

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,10 @@ struct Kernel {
 [[nodiscard]] cudaGraphNodeType node_type(cudaGraphNode_t node);
 /// "kernel", "memcpy", "memset", "host", "graph", "empty", "wait_event", "event_record", ...
 [[nodiscard]] const char* kind_name(cudaGraphNodeType type);
+
+/// Every word that a node could take for a device address: a copy's or a fill's ends, or all that a
+/// kernel's parameters hold, stale and meaningless ones too. Nothing if they cannot be read.
+[[nodiscard]] std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node);
 
 /// Whether an executable can disable such a node.
 [[nodiscard]] inline bool is_switchable(cudaGraphNodeType type) {

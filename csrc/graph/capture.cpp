@@ -63,8 +63,8 @@ class Capture::State : public Probe {
     phase_ = Phase::Recording;
     auto status = cudaStreamCaptureStatusNone;
     check(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "inspect a capture");
-    tracing_.emplace(frontend, this);
-    workspaces_.emplace(settings_.for_overlap ? Workspaces::kMaxRing : 1, tracer().allocations());
+    tracing_.emplace(frontend, this, settings_.share_casts);
+    workspaces_.emplace(settings_.for_overlap ? (getenv("T_RING") ? atoi(getenv("T_RING")) : Workspaces::kMaxRing) : 1  /* TEMP */, tracer().allocations());
     if (settings_.for_overlap) quarantine_.emplace(tracer().allocations());
   }
 

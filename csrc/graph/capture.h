@@ -22,6 +22,7 @@ class CaptureTurn {
   /// Waits for it. Throws CaptureError if this thread is capturing already.
   static CaptureTurn take();
   static std::optional<CaptureTurn> try_take();
+  static bool is_taken();
   CaptureTurn(CaptureTurn&& other) noexcept : held_(std::exchange(other.held_, false)) {}
   CaptureTurn& operator=(CaptureTurn&&) = delete;
   ~CaptureTurn();
@@ -40,6 +41,8 @@ struct CaptureSettings {
   /// If set, an operator that cannot be captured ends the capture instead of failing it: this is
   /// called on the capture stream, the part recorded is launched, and the rest runs eagerly.
   std::function<void()> before_launch;
+  /// Whether the uses of a weight share one autocast cast, as they must for eager's gradients.
+  bool share_casts = true;
 };
 
 /// A stream capture in progress, under a trace. The capture stream is current until it is

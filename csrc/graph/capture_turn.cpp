@@ -1,3 +1,4 @@
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -13,6 +14,7 @@ struct Turn {
   std::mutex mutex;
   std::condition_variable given_back;
   std::optional<std::thread::id> holder;
+  std::atomic<bool> taken = false;
 };
 
 Turn& turn() {
@@ -29,6 +31,7 @@ CaptureTurn CaptureTurn::take() {
   }
   turn().given_back.wait(lock, [] { return !turn().holder; });
   turn().holder = std::this_thread::get_id();
+  turn().taken = true;
   return {};
 }
 
@@ -36,14 +39,18 @@ std::optional<CaptureTurn> CaptureTurn::try_take() {
   const std::lock_guard lock(turn().mutex);
   if (turn().holder) return std::nullopt;
   turn().holder = std::this_thread::get_id();
+  turn().taken = true;
   return CaptureTurn();
 }
+
+bool CaptureTurn::is_taken() { return turn().taken; }
 
 CaptureTurn::~CaptureTurn() {
   if (!held_) return;
   {
     const std::lock_guard lock(turn().mutex);
     turn().holder.reset();
+    turn().taken = false;
   }
   turn().given_back.notify_one();
   dispose_deferred();

@@ -1,5 +1,6 @@
 #include "disposal.h"
 
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <pthread.h>
 
@@ -30,7 +31,10 @@ Deferred& deferred() {
 }
 
 std::atomic<bool> forked = false;
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  // A child that is forked before CUDA has started may start it, and owns what it makes.
+  forked = c10::cuda::CUDACachingAllocator::get()->initialized();
+});
 
 /// The items, unless this thread is in a capture of torch's own.
 std::vector<Item> take_items() {

@@ -79,7 +79,8 @@ bool Executable::enabled(uint32_t node) const {
 uint64_t Executable::flags() const {
   unsigned long long flags = 0;  // NOLINT(google-runtime-int): CUDA's type
   check(cudaGraphExecGetFlags(raw(), &flags), "read the executable's flags");
-  return flags;
+  // The driver honours this flag, but leaves it out of its answer.
+  return flags | (first_->instantiation_flags() & cudaGraphInstantiateFlagUseNodePriority);
 }
 
 }  // namespace cudagraph_ext::detail

@@ -9,6 +9,7 @@
 #include "../driver/error.h"
 #include "../driver/handle.h"
 #include "../driver/kernel.h"
+#include "../plan/preludes.h"
 #include "../plan/rewiring.h"
 #include "recording.h"
 
@@ -104,6 +105,34 @@ Survey survey_nodes(const Recording& recording, std::span<const GraphEdge> edges
   return survey;
 }
 
+/// A copy's or a fill's addresses are exact. A kernel could find some in device memory, so only
+/// those of batch norm, which are known not to, are read.
+std::vector<Operator> with_preludes(const Recording& recording, std::span<const GraphEdge> edges) {
+  std::vector<bool> chained(recording.nodes.size() + 1, true);
+  for (const GraphEdge& edge : edges) {
+    if (edge.to != edge.from + 1) chained[edge.from] = chained[edge.to] = false;
+  }
+  std::vector<Operator> operators;
+  for (Operator op : recording.operators) {
+    const bool reads_kernels = op.name.find("batch_norm") != std::string::npos;
+    const bool splits = op.understood && !getenv("T_NOSPLIT") &&  // TEMP
+        std::all_of(chained.begin() + op.first_node, chained.begin() + op.end_node, std::identity());
+    std::vector<std::vector<uintptr_t>> leading;
+    for (uint32_t i = op.first_node; splits && i + 1 < op.end_node; ++i) {
+      cudaGraphNode_t node = recording.nodes[i];
+      auto addresses = reads_kernels || node_type(node) != cudaGraphNodeTypeKernel ? addresses_in(node) : std::nullopt;
+      if (!addresses) break;
+      leading.push_back(*std::move(addresses));
+    }
+    if (auto prelude = find_prelude(op, leading)) {
+      op.first_node = prelude->end_node;
+      operators.push_back(*std::move(prelude));
+    }
+    operators.push_back(std::move(op));
+  }
+  return operators;
+}
+
 Edge ends_of(const GraphEdge& edge) { return {edge.from, edge.to}; }
 
 }  // namespace
@@ -128,7 +157,8 @@ std::optional<Overlap> plan_overlap(const Recording& recording) {
   }
 
   const Survey survey = survey_nodes(recording, captured);
-  const CapturedGraph graph{recording.operators, survey.facts, edges};
+  const std::vector<Operator> operators = with_preludes(recording, captured);
+  const CapturedGraph graph{operators, survey.facts, edges};
   const std::optional<Rewiring> plan = overlap_scrambled() ? plan_scrambled(graph, overlap_tuning())
                                                            : plan_lanes(graph, overlap_tuning());
   if (!plan) return std::nullopt;

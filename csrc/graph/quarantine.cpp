@@ -9,8 +9,8 @@ namespace cudagraph_ext::detail {
 namespace {
 
 constexpr size_t kOperators = 48;
-constexpr size_t kBudgetBytes = size_t{32} << 20;
-constexpr size_t kLargestScratch = kBudgetBytes / 4;
+#define kBudgetBytes (size_t(getenv("T_BUDGET") ? atoi(getenv("T_BUDGET")) : 32) << 20)  // TEMP
+constexpr size_t kLargestScratch = size_t{8} << 20;
 
 }  // namespace
 

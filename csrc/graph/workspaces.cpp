@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "../driver/edges.h"
+#include "../driver/kernel.h"
 #include "../trace/torch_compat.h"
 
 namespace cudagraph_ext::detail {
@@ -21,6 +23,20 @@ auto extract(size_t index, cudaStream_t stream) {
     if (std::get<1>(entry->first) == stream) entries.push_back(map.extract(entry));
   }
   return entries;
+}
+
+/// Whether any of the `count` nodes that `stream` captured last may use `block`. Most products are
+/// handed a workspace and never tell their kernels of it.
+bool is_used(Extent block, cudaStream_t stream, uint32_t count) {
+  if (getenv("T_NOSCAN")) return true;  // TEMP
+  std::vector<cudaGraphNode_t> last = last_captured(stream);
+  for (; count > 0; --count) {
+    const auto addresses = last.size() == 1 ? addresses_in(last[0]) : std::nullopt;
+    const auto inside = [&](uintptr_t at) { return block.begin <= at && at <= block.end; };
+    if (!addresses || std::ranges::any_of(*addresses, inside)) return true;
+    last = dependencies_of(last[0]);
+  }
+  return false;
 }
 
 void insert(size_t index, auto entry) {
@@ -85,10 +101,14 @@ void Workspaces::before(const Step& step, cudaStream_t stream) {
 void Workspaces::after(const Step& step, cudaStream_t stream) {
   Operator& record = step.outermost;
   if (!step.is_outermost || record.accesses.empty()) return;
+  bool used = false;
   for (size_t index = 0; index < kTables; ++index) {
     for (Entry& entry : extract(index, stream)) {
       const Extent block = allocations_.find(address(compat::workspace_address(entry.mapped())));
-      if (block.bytes() > 0) record.accesses.push_back({block.begin, block.end, Use::Write});
+      if (block.bytes() > 0 && is_used(block, stream, record.end_node - record.first_node)) {
+        record.accesses.push_back({block.begin, block.end, Use::Write});
+        used = true;
+      }
       handles_[std::this_thread::get_id()][index] = std::get<0>(entry.key());
       if (lent_ && slots_[*lent_].entries[index].empty()) {
         slots_[*lent_].entries[index] = std::move(entry);
@@ -96,7 +116,7 @@ void Workspaces::after(const Step& step, cudaStream_t stream) {
     }
   }
   Ordering ordering = ordering_of(record);
-  if (const auto slot = std::exchange(lent_, std::nullopt)) {
+  if (const auto slot = std::exchange(lent_, std::nullopt); slot && used) {
     ordering[*slot] = slots_[*slot].last_use = ++uses_;
   }
   for (const Access& access : record.accesses) {

@@ -10,7 +10,13 @@ namespace {
 constexpr int kMaxIdleObservations = 4;
 constexpr int kObservationDebt = 8;  ///< In replays.
 constexpr int kMaxDebt = 12 * kObservationDebt;
+/// Calls until a refused signature is tried again, if no watch would tell when that is worthwhile.
 constexpr int64_t kFirstRetry = 16;
+/// The same with such a watch, and for a segment: a model may have hundreds.
+constexpr int64_t kFirstRareRetry = 256;
+constexpr int64_t kMaxCountedWarmup = 16;  ///< Use counts fade, so an entry counts the rest.
+constexpr int64_t kCrowd = 64;
+constexpr int64_t kUsesInCrowd = 3;
 constexpr size_t kMaxPairs = 32;
 /// After this many new signatures in a row, a family is examined without waiting for a repeat.
 constexpr int kProbeStreak = 5;
@@ -44,7 +50,7 @@ bool Dispatch::replay(const Variants& variants) {
     }
     if (match == Match::Gone) stale_.push_back(variant);
     if (match != Match::Holds) continue;
-    if (!variant.program || variant.seen->differentiated_twice ||
+    if (!variant.program || variant.seen->tape_cause != nullptr ||
         (variant.pair && !variant.pair->try_take())) {
       busy_pairs_ += variant.pair ? 1 : 0;
       ready_ = variant.seen;
@@ -85,7 +91,10 @@ void Dispatch::meet_stranger() {
   }
   const bool probe = !options.strict && !family.captured && family.novel_streak >= kProbeStreak &&
                      family.novel_streak < kProbeStreak + static_cast<int>(kProbes);
-  const bool due = uses_ >= std::min<int64_t>(options.warmup, kFirstRetry);
+  // Among far more signatures than there are places, some come twice by mere chance.
+  site_.strangers += uses_ == 1 ? 1 : 0;
+  const bool crowded = std::cmp_greater(site_.strangers, std::max(kCrowd, 2 * options.max_graphs));
+  const bool due = uses_ >= std::min(options.warmup, kMaxCountedWarmup) + (crowded ? kUsesInCrowd : 0);
   if (due && ledger_->may_capture()) {
     entry_ = site_.admit(call_.signature, options.max_graphs, dropped_);
     if (entry_) entry_->eager_calls = uses_ - 1;
@@ -108,9 +117,9 @@ void Dispatch::miss() {
   release_dropped();
   if (fallback && keeps_falling_back(*fallback)) return fall_back(*fallback);
   if (!ledger_->may_capture()) return call_.run();
-  if (ready_ && ready_->differentiated_twice) {
-    ledger_->explain(call_, {site_.module, "is differentiated twice (create_graph=True)", "",
-                             "Wrap the whole step, with both backward passes."});
+  if (ready_ && ready_->tape_cause != nullptr) {
+    ledger_->explain(call_, {site_.module, ready_->tape_cause.load(), "",
+                             "Wrap the whole step, with its backward passes."});
     return call_.run();
   }
   if (ready_) return busy_pairs_ < kMaxPairs ? capture(ready_) : call_.run();
@@ -163,7 +172,7 @@ void Dispatch::refuse(Fallback fallback) {
     if (shared->kind == Fallback::Kind::TooSmall && site_.replays == 0) site_.too_small = true;
     if (entry_) {
       previous = std::exchange(entry_->fallback, shared);
-      entry_->calls_until_retry = kFirstRetry << std::min(2 * entry_->fallbacks++, 16);
+      entry_->calls_until_retry = (site_.segment || shared->watch ? kFirstRareRetry : kFirstRetry) << std::min(2 * entry_->fallbacks++, 16);
       Site::remove(
           *entry_, [](const Variant& variant) { return !variant.program; }, dropped_);
     }

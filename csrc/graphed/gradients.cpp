@@ -65,14 +65,24 @@ bool Gradients::hold() const {
   return std::ranges::all_of(slots_, [](const Slot& slot) {
     if (slot.leaf.expired()) return false;
     const AutogradMeta& meta = meta_of(slot.leaf);
-    return meta.grad_.defined() == slot.defined && hook_count(meta) == slot.hooks &&
+    // A call that drops a gradient unread does the same if there is none.
+    const bool dropped = slot.defined && slot.changed && !slot.used;
+    return (dropped || meta.grad_.defined() == slot.defined) && hook_count(meta) == slot.hooks &&
            (!slot.used || slot.used->matches(*meta.grad_.unsafeGetTensorImpl()));
   });
 }
 
-void Gradients::before_launch() const {
-  for (const Slot& slot : slots_) {
-    if (slot.changed && !slot.used) meta_of(slot.leaf).grad_.reset();
+void Gradients::before_launch(Outputs& outputs) const {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (i + kPrefetchDistance < slots_.size()) {
+      prefetch(meta_of(slots_[i + kPrefetchDistance].leaf).grad_.unsafeGetTensorImpl(), 64);
+    }
+    const Slot& slot = slots_[i];
+    at::Tensor& gradient = meta_of(slot.leaf).grad_;
+    if (!slot.changed || slot.used || !gradient.defined()) continue;
+    // Freeing hundreds of tensors is slow, so those that nobody else sees wait until the GPU is busy.
+    const bool waits = slot.output && gradient.use_count() == 1 && outputs.excuse(*slot.output, gradient);
+    if (!waits) gradient.reset();
   }
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "../trace/footprint.h"
-#include "tensors.h"
+#include "outputs.h"
 
 namespace cudagraph_ext::detail {
 
@@ -23,7 +23,7 @@ class Gradients {
 
   [[nodiscard]] bool hold() const;
   /// Around a launch. The first drops the gradients that the call would drop unread.
-  void before_launch() const;
+  void before_launch(Outputs& outputs) const;
   void after_launch(at::TensorList outputs) const;
 
  private:

@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "../graph/options.h"
@@ -22,6 +23,23 @@ const void* history_of(const at::Tensor& tensor) {
   if (!tensor.requires_grad()) return nullptr;
   return tensor.is_leaf() ? static_cast<const void*>(tensor.unsafeGetTensorImpl())
                           : tensor.grad_fn().get();
+}
+
+bool may_have_gradient(const at::Tensor& tensor) {
+  return tensor.requires_grad() && (tensor.is_leaf() || tensor.retains_grad());
+}
+
+bool reuses_weights(const Observation& seen, const std::vector<Operator>& operators) {
+  std::unordered_map<uintptr_t, int> uses;
+  for (const WeakTensor& leaf : seen.leaves) uses[extent_of(*leaf._unsafe_get_target()).begin] = 0;
+  for (const Operator& record : operators) {
+    uintptr_t last = 0;
+    for (const Access& access : record.accesses) {
+      const auto weight = uses.find(access.begin);
+      if (weight != uses.end() && std::exchange(last, access.begin) != access.begin && ++weight->second > 1) return true;
+    }
+  }
+  return false;
 }
 
 Reason because(std::string cause, std::string remedy) {
@@ -71,7 +89,7 @@ void learn_outside(Observation& seen, const Outside& outside) {
   for (at::Tensor& tensor : seen.watch->tensors()) tensors.push_back(std::move(tensor));
   std::unordered_set<const c10::TensorImpl*> known;
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined() || !tensor.requires_grad() || !tensor.is_leaf()) continue;
+    if (!tensor.defined() || !tensor.requires_grad() || !tensor.is_leaf() || !is_replayable(tensor)) continue;
     if (known.insert(tensor.unsafeGetTensorImpl()).second) {
       seen.leaves.emplace_back(tensor.getIntrusivePtr());
     }
@@ -201,6 +219,10 @@ Verdict observe(Call& call, ObservationSettings settings) {
     reason = because("is given a tensor that is not on a GPU",
                      "Move the tensor to the GPU before the call, or pass a Python number.");
   }
+  if (!reason && seen->watch->reads_gradients() && std::ranges::any_of(call.inputs, may_have_gradient)) {
+    reason = because("may look at the .grad of an input",
+                     "Reach parameters through a module or a closure, and not as arguments.");
+  }
   if (!reason && !seen->may_leave) reason = trace.objection;
   if (!reason && changed) reason = changed_state(*before);
   if (!reason) reason = audit(call, call.inputs, input_state, tracer);
@@ -221,6 +243,13 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->device = *device;
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
   learn_outside(*seen, tracer.footprint().outside());
+  seen->reuses_weights = reuses_weights(*seen, trace.operators);
+  if (seen->needs_tape) {
+    // Whoever hooks such a result does so from the first call on, and is found out in time.
+    on_inner_hook(result, [weak = std::weak_ptr(seen)] {
+      if (const auto alive = weak.lock()) alive->tape_cause = kInnerHookCause;
+    });
+  }
   return seen;
 }
 

@@ -23,11 +23,13 @@ struct Observation {
   bool may_leave = false;     ///< It moved data between the GPU and the CPU, as a capture cannot.
   bool leaves_alive = false;  ///< Something that it allocated, beside its result, outlived it.
   bool needs_tape = false;
+  bool reuses_weights = false;  ///< Some weight goes into several operators.
 
   // What later calls add.
   std::atomic<size_t> bytes = 0;  ///< The size of a pool that holds it, as far as is known.
   std::atomic<bool> backward_refused = false;
-  std::atomic<bool> differentiated_twice = false;
+  /// What its callers do with its tape that one autograd node cannot follow, if anything.
+  std::atomic<const char*> tape_cause = nullptr;
 };
 
 /// Why a signature is not captured, and what is done instead.

@@ -58,7 +58,7 @@ Outputs::Storages Outputs::allocate(Copies& copies) const {
   Storages storages;
   for (const Buffer& buffer : buffers_) {
     if (buffer.lent) {
-      storages.push_back(buffer.lent);
+      storages.emplace_back();
       continue;
     }
     const c10::Storage& fresh = storages.emplace_back(allocate_storage(buffer.bytes));
@@ -75,7 +75,7 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
     switch (output.kind) {
       case Kind::New:
         built.push_back(
-            make_tensor(storages[output.index], placement, placement.offset, output.inference,
+            make_tensor(storages[output.index] ? storages[output.index] : buffers_[output.index].lent, placement, placement.offset, output.inference,
                         output.sibling < built.size() ? &built[output.sibling] : nullptr));
         break;
       case Kind::Repeated:
@@ -106,9 +106,19 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
   return built;
 }
 
+bool Outputs::excuse(size_t output, const at::Tensor& tensor) {
+  if (tensors_[output].kind != Kind::New) return false;
+  Buffer& buffer = buffers_[tensors_[output].index];
+  const bool lent = buffer.lent && buffer.lent.is_alias_of(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  buffer.excused += lent ? 1 : 0;
+  return lent;
+}
+
 void Outputs::reclaim(Pool& pool, cudaStream_t stream) {
-  for (Buffer& buffer : buffers_) {
-    if (!buffer.lent || buffer.lent.use_count() == 1) continue;
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (i + kPrefetchDistance < buffers_.size()) prefetch(buffers_[i + kPrefetchDistance].lent.unsafeGetStorageImpl(), 64);
+    Buffer& buffer = buffers_[i];
+    if (!buffer.lent || buffer.lent.use_count() <= 1 + std::exchange(buffer.excused, 0)) continue;
     c10::Storage other = allocate_storage(buffer.bytes);
     {
       const auto turn = pool.take_turn(stream);

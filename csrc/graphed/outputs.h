@@ -25,6 +25,8 @@ class Outputs {
   /// Allocates one call's storage, and appends the copies into it.
   [[nodiscard]] Storages allocate(Copies& copies) const;
   [[nodiscard]] Tensors build(const Storages& storages, at::TensorList inputs) const;
+  /// If `tensor` is in the storage lent for that output, the next `reclaim` does not count it.
+  bool excuse(size_t output, const at::Tensor& tensor);
   /// Moves what the caller still holds of the lent storage, before a launch overwrites it.
   void reclaim(Pool& pool, cudaStream_t stream);
 
@@ -54,6 +56,7 @@ class Outputs {
     const void* address = nullptr;
     size_t bytes = 0;
     c10::Storage lent;
+    size_t excused = 0;
   };
 
   std::vector<Output> tensors_;

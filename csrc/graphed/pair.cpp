@@ -40,6 +40,7 @@ class GraphedBackward : public autograd::Node {
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
     const std::lock_guard lock(mutex_);
     TORCH_CHECK(pair_, autograd::ERR_BACKWARD_TWICE);
+    pair_->refuse_inner_hooks(*this);
     std::vector<bool> needed(num_outputs());
     for (size_t i = 0; i < needed.size(); ++i) needed[i] = task_should_compute_output(i);
     Tensors found = pair_->backward(forward, gradients, needed);
@@ -150,6 +151,19 @@ Tensors Pair::forward(Call& call) {
   }
   for (const size_t index : tape_->differentiable()) autograd::set_history(outputs[index], node);
   return outputs;
+}
+
+void Pair::refuse_inner_hooks(autograd::Node& node) {
+  const auto hooked = [&](size_t output) {
+    return node.retains_grad_hooks().contains(output) ||
+           std::ranges::any_of(node.tensor_pre_hooks(), [&](const auto& hook) {
+             return kept_->hooked_output(*hook).value_or(output) == output;
+           });
+  };
+  if (std::ranges::none_of(tape_->inner_outputs(), hooked)) return;
+  seen_->tape_cause = kInnerHookCause;
+  throw GraphError(ledger_->subject() + ": the call " + kInnerHookCause +
+                   ", which a replay cannot serve. Later calls run eagerly; repeat this one.");
 }
 
 Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,

@@ -34,6 +34,8 @@ class Pair : public std::enable_shared_from_this<Pair> {
 
   /// Replays the forward graph of a pair that was taken, and joins the results to autograd.
   Tensors forward(Call& call);
+  /// Throws if the caller waits for a gradient inside the tape, and keeps later calls eager.
+  void refuse_inner_hooks(torch::autograd::Node& node);
   /// One gradient for each of the tape's exits.
   Tensors backward(const ForwardCall& forward, at::TensorList gradients,
                    const std::vector<bool>& needed);
@@ -49,6 +51,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   };
 
   void reclaim();
+
   bool replay_backward(BackwardCall& call);
   bool capture_backward(BackwardCall& call);
   Tensors recompute(const ForwardCall& forward, at::TensorList gradients,

@@ -58,7 +58,7 @@ class Rewind {
 
 Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
                         const std::vector<bool>& needed) {
-  seen_->differentiated_twice = true;
+  seen_->tape_cause = "is differentiated twice (create_graph=True)";
   bool unchanged = seen_->watch->check(*kept_) == Match::Holds &&
                    program_->recording().outside.holds() &&
                    Tape::unchanged(forward.stamps) &&

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "../graph/capture.h"
 #include "../trace/torch_compat.h"
 
 namespace cudagraph_ext::detail {
@@ -74,7 +75,7 @@ Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* 
   Pool& pool = *recording().pool;
   const c10::cuda::CUDAGuard device(pool.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream(pool.device());
-  gradients.before_launch();
+  gradients.before_launch(outputs);
   // Whoever holds a gradient before the first launch took it from the capture, and awaits its values.
   if (outputs.lends() && std::exchange(launched_, true)) outputs.reclaim(pool, stream);
 
@@ -85,7 +86,8 @@ Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* 
   const Outputs::Storages storages = outputs.allocate(scatter);
   const size_t first_draw = gather.size();
   const auto launch = [&] { Engine::launch(*graph, gather, scatter, stream); };
-  if (Engine::size(*graph) > kLongLaunch || !recording().draws.empty()) {
+  // A launch may wait for a generator that a capture holds, and that capture for the interpreter.
+  if (Engine::size(*graph) > kLongLaunch || !recording().draws.empty() || CaptureTurn::is_taken()) {
     call.unlocked(launch);
   } else {
     launch();

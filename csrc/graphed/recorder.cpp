@@ -74,6 +74,9 @@ class Recorder {
     out_.ran_code = follower_->ran_code();
     try {
       if (auto reason = inspect(before)) throw Refusal{*std::move(reason)};
+      // It may have told the stand-ins from the real inputs. Nothing that is watched has changed,
+      // so a second run goes unnoticed.
+      if (strayed_) return repeat(std::nullopt);
       plan();
     } catch (const Refusal& refusal) {
       if (!leave()) return repeat(refusal.reason);
@@ -97,7 +100,7 @@ class Recorder {
       copy_now(copies);
     };
     const CaptureSettings settings{settings_.pool, CaptureMode::RELAXED, settings_.stream,
-                                   settings_.for_overlap, copy_in};
+                                   settings_.for_overlap, copy_in, seen_.reuses_weights};
     call_.unlocked([&] { capture_.emplace(std::move(turn), settings, follower_.get()); });
     follower_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
     if (backward_) tracer().trace().modules = *settings_.forward_modules;
@@ -138,7 +141,7 @@ class Recorder {
   }
 
   /// Nothing that was recorded has run, so the call is made again without a capture.
-  Recorded repeat(Reason reason) {
+  Recorded repeat(std::optional<Reason> reason) {
     if (follower_) follower_->finish();
     staged_.clear();
     backup_storage_.clear();
@@ -147,21 +150,25 @@ class Recorder {
     if (capture_ && tracer().allocations().live_count() > 0) settings_.pool->retire();
     capture_.reset();
     call_.run();
-    return {nullptr, {}, {}, std::move(reason)};
+    return {nullptr, {}, {}, std::move(reason), true};
   }
 
   std::optional<Reason> inspect(const InputState& before) {
     if (auto reason = objection()) return reason;
     if (seen_.watch->check(call_.door()) != Match::Holds) return changed_state(*seen_.watch);
     if (auto reason = audit(call_, staged_, before, tracer())) return reason;
+    if (!tracer().footprint().outside().holds()) {
+      return Reason{"", "changes the storage or requires_grad of a tensor that it holds", "",
+                    "Change it outside the call."};
+    }
     const bool same = !seen_.fingerprint || *seen_.fingerprint == tracer().trace().fingerprint;
     if (!same && seen_.asked_if_capturing) {
       ledger_.note(
           "The call asks whether it is being captured and then takes another path. "
           "Replays give that path's results.");
     }
-    out_.once = follower_->disturbed() ||
-                (!seen_.asked_if_capturing && (!same || follower_->found_new_code()));
+    strayed_ = !same && !seen_.asked_if_capturing;
+    out_.once = follower_->disturbed() || (!seen_.asked_if_capturing && follower_->found_new_code());
     return std::nullopt;
   }
 
@@ -215,7 +222,7 @@ class Recorder {
     if (out_.tape) out_.tape->cut();
     program.learn(*recording);
     if (program.entangled(call_.inputs)) {
-      return repeat({"", "is given a tensor that it also holds, and changes it in place", "",
+      return repeat(Reason{"", "is given a tensor that it also holds, and changes it in place", "",
                      "Pass a clone, or use the tensor through one name only."});
     }
     program.shape = call_.take_result(*seen_.watch).shape;
@@ -285,6 +292,7 @@ class Recorder {
   std::vector<Copy> backups_;
   std::vector<c10::Storage> backup_storage_;
   uint64_t first_sequence_number_ = 0;
+  bool strayed_ = false;
   Recorded out_;
 };
 

@@ -80,6 +80,7 @@ class Site {
   std::unordered_multimap<uint64_t, std::shared_ptr<Entry>> entries;
   std::unordered_map<uint64_t, Family> families;
   Popularity popularity;
+  size_t strangers = 0;   ///< How many signatures it has met.
   bool followed = false;  ///< Whether the door has seen which code a call runs.
 };
 

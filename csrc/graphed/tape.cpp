@@ -51,6 +51,38 @@ void walk(const autograd::edge_list& roots, Visit visit) {
   }
 }
 
+/// The roots that are reached from another.
+autograd::edge_list inner_roots(const autograd::edge_list& roots) {
+  autograd::edge_list inner;
+  if (roots.size() < 2) return inner;
+  walk(roots, [&](const Node& node) {
+    for (const Edge& edge : node.next_edges()) {
+      if (std::ranges::count(roots, edge) > 0 && std::ranges::count(inner, edge) == 0) inner.push_back(edge);
+    }
+    return true;
+  });
+  return inner;
+}
+
+class HookFinder : public autograd::FunctionPreHook {
+ public:
+  HookFinder(Node& node, std::function<void()> notify) : node_(node), notify_(std::move(notify)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    const auto* wanted = autograd::get_current_graph_task_exec_info();
+    const bool asked_for = wanted != nullptr && wanted->contains(&node_) && wanted->at(&node_).captures_;
+    const auto foreign = [](const auto& hook) { return dynamic_cast<HookFinder*>(hook.get()) == nullptr; };
+    if (asked_for || !node_.retains_grad_hooks().empty() || std::ranges::any_of(node_.tensor_pre_hooks(), foreign)) {
+      notify_();
+    }
+    return gradients;
+  }
+
+ private:
+  Node& node_;  ///< It owns this hook.
+  std::function<void()> notify_;
+};
+
 uint32_t drift(const Tape::Stamps::value_type& stamp) {
   return stamp.first.enabled() ? stamp.first.current_version() - stamp.second : 0;
 }
@@ -80,12 +112,25 @@ bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spen
   return found;
 }
 
+void on_inner_hook(at::TensorList results, const std::function<void()>& notify) {
+  autograd::edge_list roots;
+  for (const at::Tensor& result : results) {
+    if (result.grad_fn()) roots.push_back(autograd::impl::gradient_edge(result));
+  }
+  for (const Edge& edge : inner_roots(roots)) {
+    edge.function->add_tensor_pre_hook(std::make_unique<HookFinder>(*edge.function, notify));
+  }
+}
+
 Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::TensorList staged,
            const Outside& outside, uint64_t first_sequence_number)
     : differentiable_(std::move(differentiable)) {
   for (const size_t index : differentiable_) {
     roots_.push_back(autograd::impl::gradient_edge(outputs[index]));
     note_saved(*outputs[index].unsafeGetTensorImpl(), Saved::Source::Output, index);
+  }
+  for (const Edge& edge : inner_roots(roots_)) {
+    inner_outputs_.push_back(std::ranges::find(roots_, edge) - roots_.begin());
   }
   std::unordered_map<const Node*, size_t> input_of;
   for (size_t i = 0; i < staged.size(); ++i) {

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/edge.h>
 
+#include <functional>
 #include <unordered_set>
 #include <vector>
 
@@ -16,6 +17,13 @@ void connect(at::TensorList staged, at::TensorList real);
 
 /// Whether a backward pass from `tensor` would meet one of the `spent` nodes.
 bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spent);
+
+/// Results of a replay hang side by side on one node. If one of them went into another, a hook on
+/// it would miss the gradient that comes that way.
+constexpr const char* kInnerHookCause = "returns a tensor that went into another result, and its gradient is hooked or retained";
+
+/// Calls `notify` if a backward pass finds a hook on such a result of an eager call.
+void on_inner_hook(at::TensorList results, const std::function<void()>& notify);
 
 /// The autograd graph of a captured forward call, cut loose from all that is outside it. Running
 /// it fires no hook of a parameter or an input, and keeps its saved tensors.
@@ -50,6 +58,8 @@ class Tape {
                             const Stamps& stamps) const;
 
   [[nodiscard]] const std::vector<size_t>& differentiable() const { return differentiable_; }
+  /// The places, among the differentiable outputs, of those that went into another.
+  [[nodiscard]] const std::vector<size_t>& inner_outputs() const { return inner_outputs_; }
   [[nodiscard]] const std::vector<Exit>& exits() const { return exits_; }
 
  private:
@@ -73,6 +83,7 @@ class Tape {
 
   std::vector<size_t> differentiable_;
   torch::autograd::edge_list roots_;
+  std::vector<size_t> inner_outputs_;
   std::vector<Exit> exits_;
   std::vector<Crossing> crossings_;
   std::vector<Saved> saved_;

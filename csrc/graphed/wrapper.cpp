@@ -161,6 +161,7 @@ void Wrapper::reset() {
     dropped.swap(site->entries);
     site->families.clear();
     site->popularity = {};
+    site->strangers = 0;
     site->too_small = false;
   }
   ledger_->clear();

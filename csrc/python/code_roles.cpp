@@ -66,6 +66,8 @@ Role role_of(PyCodeObject* code) {
   const std::string_view name = utf8(code->co_name);
   if (file.starts_with(kTorch)) return role_in_torch(file.substr(kTorch.size()), name);
   if (file.starts_with("<frozen importlib")) return Role::Machinery;
+  if (name == "callHandlers" && file.ends_with("logging/__init__.py")) return Role::Logs;
+  if (name == "put" && file.ends_with("/queue.py")) return Role::Queues;
   for (const py::handle used : py::handle(code->co_names)) {
     if (is_one_of(utf8(used.ptr()),
                   {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter"})) {
@@ -73,6 +75,19 @@ Role role_of(PyCodeObject* code) {
     }
   }
   return Role::None;
+}
+
+std::optional<Reason> objection_to(Role role) {
+  switch (role) {
+    case Role::Logs:
+      return Reason{"", "prints, logs or writes to a file, which no GPU graph repeats", "", "Print and log outside the call."};
+    case Role::Queues:
+      return Reason{"", "starts a thread or uses a queue", "", "Hand work over outside the call."};
+    case Role::TorchGraph:
+      return Reason{"", "uses a CUDA graph of its own", "", "Let the wrapper capture that work instead."};
+    default:
+      return std::nullopt;
+  }
 }
 
 std::optional<Reason> objection_to(PyObject* builtin, bool checkpointing) {
@@ -85,8 +100,10 @@ std::optional<Reason> objection_to(PyObject* builtin, bool checkpointing) {
   };
   if (name == "print" ||
       (is_one_of(name, {"write", "writelines"}) && derives_from(self, {"_io."}))) {
-    return because("prints or writes to a file, which no GPU graph repeats",
-                   "Print and log outside the call.");
+    return objection_to(Role::Logs);
+  }
+  if (is_one_of(name, {"start_new_thread", "start_joinable_thread"}) || derives_from(self, {"_queue."})) {
+    return objection_to(Role::Queues);
   }
   if (name == "urandom" || (is_one_of(name, {"random", "getrandbits", "seed"}) &&
                             derives_from(self, {"_random.Random"}))) {

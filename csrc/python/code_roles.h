@@ -21,10 +21,15 @@ enum class Role : uint8_t {
   ReduceOverhead,
   Fsdp,
   TorchGraph,
+  Logs,
+  Queues,
   ComputesNames,  ///< It may read attributes by names that are not in its text.
 };
 
 Role role_of(PyCodeObject* code);
+
+/// Why a replay could not stand in for code of this role, if it could not.
+std::optional<Reason> objection_to(Role role);
 
 /// Why a replay could not stand in for a call of this built-in function, if it could not.
 /// Checkpointing saves and restores generators in a way that a graph repeats.

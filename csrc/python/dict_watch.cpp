@@ -68,8 +68,10 @@ const std::vector<size_t>& DictWatch::suspects() {
 
 #endif
 
-DictWatch::~DictWatch() {
+void DictWatch::clear() {
   for (size_t slot = 0; slot < slots_.size(); ++slot) unsubscribe(slot);
+  slots_.clear();
+  suspects_.clear();
 }
 
 size_t DictWatch::add(PyObject* dict, PyObject* names, uint32_t id) {

@@ -13,12 +13,13 @@ namespace cudagraph_ext::detail {
 class DictWatch {
  public:
   DictWatch() = default;
-  ~DictWatch();
+  ~DictWatch() { clear(); }
   DictWatch(const DictWatch&) = delete;
   DictWatch& operator=(const DictWatch&) = delete;
 
   /// `names` is the set of the keys that matter, or None for all. Returns a slot.
   size_t add(PyObject* dict, PyObject* names, uint32_t id);
+  void clear();
   void replace(size_t slot, PyObject* dict);
 
   /// The slots whose dicts may have changed since they were last `settle`d.

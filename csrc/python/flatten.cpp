@@ -18,6 +18,17 @@ Nature nature_of(PyObject* value) {
   return static_cast<Nature>(classify(py::type::handle_of(value)).cast<int>());
 }
 
+/// A stand-in would lack them. Torch's and Hugging Face's own marks start with an underscore.
+bool has_attributes(PyObject* tensor) {
+  PyObject* const* attributes = _PyObject_GetDictPtr(tensor);
+  if (attributes == nullptr || *attributes == nullptr) return false;
+  PyObject* key = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(*attributes, &at, &key, nullptr) != 0;) {
+    if (PyUnicode_Check(key) && PyUnicode_GET_LENGTH(key) > 0 && PyUnicode_READ_CHAR(key, 0) != '_') return true;
+  }
+  return false;
+}
+
 std::string_view text_of(PyObject* text) {
   return {static_cast<const char*>(PyUnicode_DATA(text)),
           static_cast<size_t>(PyUnicode_GET_LENGTH(text) * PyUnicode_KIND(text))};
@@ -98,6 +109,7 @@ void Flattener::emit(Kind kind, size_t count, PyObject* object) {
 void Flattener::visit(PyObject* value, int depth) {
   if (THPVariable_CheckExact(value)) {
     tensors_.push_back(THPVariable_Unpack(value));
+    found_subclass |= signature_ != nullptr && has_attributes(value);
     return emit(Kind::Tensor);
   }
   if (depth > kMaxDepth || ++items_ > kMaxItems) [[unlikely]] {

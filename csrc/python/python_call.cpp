@@ -2,6 +2,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/python_hook.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -112,6 +113,12 @@ std::unique_ptr<Follower> PythonCall::follow() {
   return std::make_unique<PythonFollower>(callee().site);
 }
 
+// Torch does not export the class of Python's hooks, so it is known by its name.
+std::optional<size_t> PythonCall::hooked_output(const torch::autograd::FunctionPreHook& hook) {
+  if (!std::string_view(typeid(hook).name()).ends_with("PyFunctionTensorPreHookE")) return std::nullopt;
+  return static_cast<const torch::autograd::PyFunctionTensorPreHook&>(hook).value_idx;
+}
+
 void PythonCall::collect() {
   const py::gil_scoped_acquire gil;
   py::module_::import("gc").attr("collect")();
@@ -134,7 +141,7 @@ LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* 
   given_hash_ = signature.hash();
   if (keywords != nullptr && !refusal) flattener.add(keywords);
   signature.add(static_cast<int64_t>(address(&callee)));
-  if (flattener.found_subclass) aside = "It stepped aside for an input of a tensor subclass.";
+  if (flattener.found_subclass) aside = "It stepped aside for an input of a tensor subclass, or with attributes of its own.";
   if (at::impl::torch_function_mode_enabled()) add_function_modes();
 }
 

@@ -17,6 +17,7 @@ class PythonCall : public CallWithObjects {
   Tensors result_tensors(Watch& watch) override;
   std::shared_ptr<Watch> watch() override;
   std::unique_ptr<Follower> follow() override;
+  std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook& hook) override;
   void collect() override;
   void warn(const std::string& message) override;
 

@@ -212,18 +212,15 @@ void PythonFollower::on_call(PyFrameObject* frame) {
     case Role::Fsdp:
       aside_ = "It stepped aside: FSDP gathers and frees the weights in every call.";
       break;
-    case Role::TorchGraph:
-      object(
-          {"", "uses a CUDA graph of its own", "", "Let the wrapper capture that work instead."});
-      break;
+    
     case Role::ComputesNames:
       for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
         found_->wide_types.add(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
                                               py::type::handle_of(local)));
       }
       break;
-    case Role::None:
-      break;
+    default:
+      if (auto reason = objection_to(known->second)) object(*std::move(reason));
   }
 }
 

@@ -15,10 +15,12 @@ Reason to_reason(py::handle fields) {
 
 PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments)
     : state_(std::move(state)), snapshot_(state_.attr("places")) {
+  // The snapshot holds an argument's contents, such as a cache's tensors, which must die with it.
+  const py::cpp_function let_go([this](py::handle) { snapshot_.let_go(); });
   for (const py::object& argument : arguments) {
     const bool weak = PyType_SUPPORTS_WEAKREFS(Py_TYPE(argument.ptr()));
     arguments_.push_back(
-        {argument.ptr(), weak ? owned(PyWeakref_NewRef(argument.ptr(), nullptr)) : argument, weak});
+        {argument.ptr(), weak ? owned(PyWeakref_NewRef(argument.ptr(), let_go.ptr())) : argument, weak});
   }
   for (const py::handle tensor : state_.attr("tensors")) {
     tensors_.emplace_back(THPVariable_Unpack(tensor.ptr()).getIntrusivePtr());

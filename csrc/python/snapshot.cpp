@@ -154,6 +154,7 @@ Match Snapshot::compare(uint32_t index, PyObject* object) {
     std::swap(differing_key_, key);
     return match;
   };
+  if (place.values.empty() && PyAnySet_Check(object) && PySet_GET_SIZE(object) == 0) return Match::Holds;
   if (place.kind == Kind::Buffer) {
     return bytes_of(object) == place.bytes ? Match::Holds : differs(Match::Differs, py::none());
   }
@@ -192,6 +193,12 @@ Match Snapshot::compare(Value& old, PyObject* now) {
   PyObject* was = old.object.ptr();
   if (was == now) return Match::Holds;
   const bool immutable = is_immutable(was);
+  // A choice among named things may come back, and holding the old one costs nothing.
+  static const py::handle enumeration = package_name("_containers", "Enum");
+  if (PyFunction_Check(was) || PyCFunction_Check(was) || PyType_Check(was) ||
+      PyObject_TypeCheck(was, reinterpret_cast<PyTypeObject*>(enumeration.ptr()))) {
+    return Match::Differs;
+  }
   if (Py_TYPE(was) != Py_TYPE(now)) return immutable ? Match::Differs : Match::Gone;
   Match match = Match::Gone;
   if (PyFloat_Check(was)) {
@@ -235,6 +242,13 @@ Match Snapshot::rebind(PyObject* old, PyObject* now) {
   if (place.kind == Kind::Dict) dicts_.replace(place.slot, now);
   replaced_.push_back(std::exchange(place.object, borrowed(now)));
   return Match::Holds;
+}
+
+void Snapshot::let_go() {
+  gone_ = true;
+  dicts_.clear();
+  containers_.clear();
+  std::exchange(places_, {}).clear();
 }
 
 bool Snapshot::covers(PyObject* object) const {

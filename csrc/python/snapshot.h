@@ -25,6 +25,8 @@ class Snapshot {
   Match check();
   /// The place, and the key in it if there is one, at which the last check failed.
   [[nodiscard]] py::tuple difference() const { return py::make_tuple(differing_, differing_key_); }
+  /// Drops all that it holds; it never matches again.
+  void let_go();
   /// Whether it watches this list, dict, set or object.
   [[nodiscard]] bool covers(PyObject* object) const;
   int traverse(visitproc visit, void* arg) const;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "extent.h"
 
@@ -35,16 +36,25 @@ bool Placement::matches(const c10::TensorImpl& tensor) const {
 
 // A weak reference keeps the object's memory, so reading it is safe without the cost of locking.
 bool Outside::holds() const {
-  const bool tensors_hold = std::ranges::all_of(tensors, [](const OutsideTensor& guard) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (i + kPrefetchDistance < tensors.size()) {
+      const OutsideTensor& later = tensors[i + kPrefetchDistance];
+      prefetch(&later + kPrefetchDistance, sizeof later);
+      prefetch(later.tensor._unsafe_get_target(), sizeof(c10::TensorImpl));
+      prefetch(later.storage_record, 64);
+      prefetch(later.autograd_record, 192);
+    }
+    const OutsideTensor& guard = tensors[i];
     const c10::TensorImpl& tensor = *guard.tensor._unsafe_get_target();
-    return !guard.tensor.expired() && guard.placement.matches(tensor) &&
-           tensor.requires_grad() == guard.requires_grad;
+    if (guard.tensor.expired() || !guard.placement.matches(tensor) ||
+        tensor.requires_grad() != guard.requires_grad) {
+      return false;
+    }
+  }
+  const auto checked = std::span(storages).first(checked_storages);
+  return std::ranges::all_of(checked, [](const OutsideStorage& guard) {
+    return is_there(guard) && (!guard.contents || std::memcmp(guard.data, guard.contents->data(), guard.contents->size()) == 0);
   });
-  return tensors_hold && std::ranges::all_of(storages, [](const OutsideStorage& guard) {
-           if (!guard.covered && !is_there(guard)) return false;
-           return !guard.contents ||
-                  std::memcmp(guard.data, guard.contents->data(), guard.contents->size()) == 0;
-         });
 }
 
 std::optional<std::string> Outside::missing() const {

@@ -11,6 +11,14 @@ namespace cudagraph_ext::detail {
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
+/// Between two calls the records of a large model's tensors leave the processor's caches, and
+/// waiting for them one after another would take most of a replay's time.
+constexpr size_t kPrefetchDistance = 8;
+
+inline void prefetch(const void* record, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(record) + at);
+}
+
 /// Where a tensor's elements lie and what they are.
 struct Placement {
   const void* storage_data = nullptr;
@@ -28,6 +36,9 @@ struct OutsideTensor {
   Placement placement;
   bool requires_grad = false;
   uint32_t version = 0;  ///< When it was first seen.
+  /// Where its storage and autograd records were then. Only for `prefetch`.
+  const void* storage_record = nullptr;
+  const void* autograd_record = nullptr;
 };
 
 struct OutsideStorage {
@@ -36,7 +47,7 @@ struct OutsideStorage {
   size_t bytes = 0;
   bool on_gpu = false;
   bool written = false;
-  bool covered = false;                 ///< Some OutsideTensor's guard implies this one's.
+  
   std::optional<std::string> contents;  ///< Kernels get CPU data by value, so that is guarded.
   std::vector<int64_t> sizes;           ///< Of the first tensor seen in it, and who used that.
   std::string user;
@@ -47,6 +58,7 @@ struct OutsideStorage {
 struct Outside {
   std::vector<OutsideTensor> tensors;
   std::vector<OutsideStorage> storages;
+  size_t checked_storages = 0;  ///< These come first; the guards on `tensors` imply the others.
 
   /// Whether every one is alive, where it was and as it was.
   [[nodiscard]] bool holds() const;

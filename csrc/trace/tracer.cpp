@@ -331,11 +331,11 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   trace_.operators.push_back(std::move(record));
 }
 
-Tracing::Tracing(Frontend* frontend, Probe* probe)
+Tracing::Tracing(Frontend* frontend, Probe* probe, bool share_casts)
     : tracer_(std::make_shared<Tracer>(frontend, probe)), cached_casts_(at::autocast::is_autocast_cache_enabled()) {
   // All threads share the cache, and none must pick up a cast that a capture has yet to run. Only
   // gradients depend on which uses of a weight share a cast.
-  if (!c10::GradMode::is_enabled()) at::autocast::set_autocast_cache_enabled(false);
+  if (!c10::GradMode::is_enabled() || !share_casts) at::autocast::set_autocast_cache_enabled(false);
   drop_autocast_casts(frontend);
   tracer_->self_ = tracer_;
   guard_.emplace(compat::tracer_kind(), tracer_);

@@ -106,7 +106,7 @@ class Tracer : public c10::DebugInfoBase {
 /// autocast casts, and leaves none behind.
 class Tracing {
  public:
-  explicit Tracing(Frontend* frontend, Probe* probe = nullptr);
+  explicit Tracing(Frontend* frontend, Probe* probe = nullptr, bool share_casts = true);
   ~Tracing() { stop(); }
   Tracing(const Tracing&) = delete;
   Tracing& operator=(const Tracing&) = delete;

@@ -1,0 +1,104 @@
+"""Programs that reach into a call's gradients from outside it."""
+
+import pytest
+import torch
+from programs import CALLS, SEGMENT_CALLS, TwoBlocks, batches, compare, mlp
+
+import torch_cudagraph_ext as cg
+
+
+class WithFeatures(TwoBlocks):
+    def forward(self, x):
+        features = self.first(x)
+        return features, self.second(features)
+
+
+def retained(features, scores):
+    features.retain_grad()
+    scores.sum().backward()
+    return features.grad
+
+
+def hooked(features, scores):
+    seen = []
+    features.register_hook(seen.append)
+    scores.sum().backward()
+    return seen
+
+
+def asked_for(features, scores):
+    return torch.autograd.grad(scores.sum(), features)
+
+
+@pytest.mark.parametrize("gradient_of", [retained, hooked, asked_for])
+def test_a_result_that_went_into_another_gets_its_whole_gradient(gradient_of):
+    def program(wrap):
+        fast = wrap(WithFeatures())
+        return [gradient_of(*fast(x)) for x in batches()]
+
+    compare(program, replayed=None)
+
+
+def test_a_hook_on_the_last_result_alone_is_replayed():
+    def program(wrap):
+        fast = wrap(WithFeatures())
+        return [hooked(*[fast(x)[1]] * 2) for x in batches()]
+
+    compare(program, at_least=CALLS - 2)
+
+
+@pytest.mark.gpu
+def test_a_late_hook_on_an_inner_result_is_an_error_and_then_works():
+    fast = cg.graphed(WithFeatures())
+    for x in batches():
+        fast(x)[1].sum().backward()
+    with pytest.raises(RuntimeError, match="went into another result"):
+        retained(*fast(x))
+    with pytest.warns(cg.FallbackWarning):
+        assert torch.equal(retained(*fast(x)), retained(*cg.unwrap(fast)(x)))
+
+
+def test_a_function_sees_the_gradients_of_the_parameters_that_it_is_given():
+    @torch.no_grad()
+    def descend(parameters):
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.sub_(parameter.grad, alpha=0.1)
+
+    def program(wrap):
+        model, update = mlp(), wrap(descend)
+        for x in batches(SEGMENT_CALLS):
+            model(x).sum().backward()
+            update(list(model.parameters()))
+        return model.state_dict()
+
+    compare(program, replayed=None)
+
+
+def test_a_step_that_freezes_a_module_does_so_every_time():
+    def program(wrap):
+        model, flags = TwoBlocks(), []
+
+        def step(x):
+            model.second.requires_grad_(False)
+            model(x).sum().backward()
+
+        fast = wrap(step)
+        for x in batches(SEGMENT_CALLS):
+            model.requires_grad_(True)
+            fast(x)
+            flags.append(model.second[0].weight.requires_grad)
+        return flags, model.first[0].weight.grad
+
+    compare(program, replayed="segments")
+
+
+def test_an_attribute_of_an_input_is_seen():
+    def program(wrap):
+        fast, results = wrap(lambda x: x * getattr(x, "gain", 1)), []
+        for gain, x in enumerate(batches()):
+            x.gain = gain
+            results.append(fast(x))
+        return results
+
+    compare(program, replayed=None)
