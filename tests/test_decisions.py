@@ -326,7 +326,7 @@ COUNTER = itertools.count()
         (lambda x: queue.SimpleQueue().put(x), "queue"),
         (lambda x: torch.manual_seed(0) and x, "seed"),
         (lambda x: torch.rand(2), "random numbers on the CPU"),
-        (lambda x: (lambda: x), "cannot be made again"),
+        (lambda x: lambda: x, "cannot be made again"),
     ],
 )
 def test_what_a_replay_would_skip_is_objected_to(target, cause):

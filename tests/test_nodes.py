@@ -44,7 +44,6 @@ def test_nodes_carry_their_operator_and_module_in_the_order_of_capture():
         ({"kind": "host"}, set()),
         ({"index": 0}, {"encoder.0"}),
     ],
-
 )
 def test_filters_choose_nodes(filters, expected):
     assert modules(captured_net().graph.nodes(**filters)) == expected

@@ -9,8 +9,8 @@ from graph_samples import (
     Counters,
     capture,
     captured_net,
-    executable_flags,
     driver_nodes,
+    executable_flags,
     libcuda,
     zeros,
 )

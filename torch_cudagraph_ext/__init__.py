@@ -3,6 +3,8 @@
 fast = torch_cudagraph_ext.graphed(model)
 """
 
+# ruff: noqa: E402
+
 from ._build import check_torch as _check_torch
 
 _check_torch()

@@ -46,7 +46,9 @@ class Text:
     def globals(self) -> frozenset[str]:
         if "globals" in self.code.co_names:
             return self.names
-        return frozenset(i.argval for i in self._instructions if i.opname.endswith(("_GLOBAL", "_NAME")))
+        return frozenset(
+            i.argval for i in self._instructions if i.opname.endswith(("_GLOBAL", "_NAME"))
+        )
 
     @functools.cached_property
     def data_names(self) -> frozenset[str]:

@@ -91,7 +91,8 @@ def take_apart(value: Any) -> Parts | None:
         base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
         items = [part for item in base.items(value) for part in item]
     elif isinstance(value, _BUILT_IN):
-        items = list(next(base for base in _BUILT_IN if isinstance(value, base)).__iter__(value))
+        native: Any = next(base for base in _BUILT_IN if isinstance(value, base))
+        items = list(native.__iter__(value))
     elif not _is_plain(cls) or hasattr(cls, "__del__"):
         return None
     attributes = dict(getattr(value, "__dict__", {}))
@@ -110,7 +111,8 @@ def take_apart(value: Any) -> Parts | None:
 
 def _holds_native(value: object) -> bool:
     return isinstance(value, list) and any(
-        classify(type(item)) == OBJECT and not isinstance(item, torch.Tensor)
+        classify(type(item)) == OBJECT
+        and not isinstance(item, torch.Tensor)
         and not _is_plain(type(item))
         for item in value
     )
@@ -137,7 +139,9 @@ def put_together(cls: Any, parts: Parts) -> Any:
         value = collections.deque.__new__(cls)
         collections.deque.__init__(value, items[:-1], items[-1])
     else:
-        value = (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object).__new__(cls)
+        value = (
+            types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
+        ).__new__(cls)
     for name, attribute in attributes.items():
         if isinstance(getattr(cls, name, None), types.MemberDescriptorType):
             getattr(cls, name).__set__(value, attribute)

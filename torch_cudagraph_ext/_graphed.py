@@ -82,7 +82,11 @@ def graphed(
         if isinstance(target, Module):
             return wrap_module(target, options)
         if isinstance(target, type) or not callable(target):
-            kind = f"the class {target.__name__}" if isinstance(target, type) else type(target).__name__
+            kind = (
+                f"the class {target.__name__}"
+                if isinstance(target, type)
+                else type(target).__name__
+            )
             raise TypeError(f"graphed takes a module, a function or a method; found {kind}")
         return GraphedFunction(target, options)
 

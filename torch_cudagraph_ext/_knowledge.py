@@ -40,7 +40,8 @@ class Names:
         if _code.is_library(module):
             if not str(module).startswith(_WATCHED_LIBRARIES):
                 return None
-            if not str(module).startswith("torch.optim."):
+            # A constructor, as for a slice of a ModuleList, names all that a module has.
+            if not str(module).startswith("torch.optim.") and text.code.co_name != "__init__":
                 self.modules |= text.names
                 self.data |= text.names
             return frozenset((text.code.co_name, *text.code.co_names))

@@ -110,7 +110,8 @@ def _subclass_of(cls: type) -> type:
         # Hugging Face finds a model's settings by these names.
         names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
         namespace = {"__slots__": _SLOTS, "__doc__": cls.__doc__, **names}
-        subclass = _subclasses[cls] = type(cls)(cls.__name__, (GraphedModule, cls), namespace)
+        metaclass: Any = type(cls)
+        subclass = _subclasses[cls] = metaclass(cls.__name__, (GraphedModule, cls), namespace)
     return subclass
 
 

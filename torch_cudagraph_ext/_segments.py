@@ -36,7 +36,7 @@ class Door(Passage):
         return self.callees.get(threading.get_ident(), self._cg_original)(*args, **kwargs)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Any:
         return self._cg_original
 
 

@@ -197,11 +197,17 @@ class State:
             self._generators.append(value)
         elif issubclass(cls, _INERT):
             pass
-        elif hasattr(cls, "__next__") and not cls.__flags__ & _HEAP_TYPE or cls.__module__ == "itertools":
+        elif (
+            hasattr(cls, "__next__")
+            and not cls.__flags__ & _HEAP_TYPE
+            or cls.__module__ == "itertools"
+        ):
             self._object("uses an iterator, whose position cannot be watched", path)
         else:
             self._visit_contents(value, path, wide)
-            if issubclass(cls, torch.nn.Module) or not str(cls.__module__).startswith(_COMPILER_PACKAGES):
+            if issubclass(cls, torch.nn.Module) or not str(cls.__module__).startswith(
+                _COMPILER_PACKAGES
+            ):
                 self._visit_instance(value, path, wide)
 
     def _visit_tensor(self, tensor: torch.Tensor, path: Path) -> None:
@@ -289,7 +295,9 @@ class State:
             ):
                 self._unrun.append((function.__code__, function.__globals__))
             return
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             if name != "__class__":
                 self._place(CELL, cell, None, Path(None, name, path.module))
                 self._reach_all(gc.get_referents(cell), Path(None, name, path.module))

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "../driver/handle.h"
@@ -64,7 +65,7 @@ class Capture::State : public Probe {
     auto status = cudaStreamCaptureStatusNone;
     check(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "inspect a capture");
     tracing_.emplace(frontend, this, settings_.share_casts);
-    workspaces_.emplace(settings_.for_overlap ? (getenv("T_RING") ? atoi(getenv("T_RING")) : Workspaces::kMaxRing) : 1  /* TEMP */, tracer().allocations());
+    workspaces_.emplace(settings_.for_overlap ? Workspaces::kRing : 1, tracer().allocations());
     if (settings_.for_overlap) quarantine_.emplace(tracer().allocations());
   }
 
@@ -319,6 +320,14 @@ Recording Capture::finish() { return state_->finish(); }
 bool Capture::leave() noexcept { return state_->leave(); }
 bool Capture::left() const { return state_->phase() == State::Phase::Left; }
 Tracer& Capture::tracer() { return state_->tracer(); }
+
+bool blames_capture(std::string_view error) {
+  const std::string_view line = error.substr(0, error.find('\n'));
+  return std::ranges::any_of(
+      std::array{"stream is capturing", "graph capture", "stream capture", "capture mode",
+                 "previous error during capture"},
+      [&](const char* phrase) { return line.find(phrase) != std::string_view::npos; });
+}
 
 void begin_region(std::string name) {
   std::string& region = current_region();

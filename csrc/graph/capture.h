@@ -71,6 +71,9 @@ class Capture {
   std::unique_ptr<State> state_;
 };
 
+/// Whether an error's text is torch or CUDA objecting to a capture, as it would not in eager.
+bool blames_capture(std::string_view error);
+
 /// Names the operators that this thread, and any backward pass that it starts, runs until the
 /// matching `end_region`. Outside a capture they only keep count.
 void begin_region(std::string name);

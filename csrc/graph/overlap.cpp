@@ -115,12 +115,15 @@ std::vector<Operator> with_preludes(const Recording& recording, std::span<const 
   std::vector<Operator> operators;
   for (Operator op : recording.operators) {
     const bool reads_kernels = op.name.find("batch_norm") != std::string::npos;
-    const bool splits = op.understood && !getenv("T_NOSPLIT") &&  // TEMP
-        std::all_of(chained.begin() + op.first_node, chained.begin() + op.end_node, std::identity());
+    const bool splits =
+        op.understood && std::all_of(chained.begin() + op.first_node, chained.begin() + op.end_node,
+                                     std::identity());
     std::vector<std::vector<uintptr_t>> leading;
     for (uint32_t i = op.first_node; splits && i + 1 < op.end_node; ++i) {
       cudaGraphNode_t node = recording.nodes[i];
-      auto addresses = reads_kernels || node_type(node) != cudaGraphNodeTypeKernel ? addresses_in(node) : std::nullopt;
+      auto addresses = reads_kernels || node_type(node) != cudaGraphNodeTypeKernel
+                           ? addresses_in(node)
+                           : std::nullopt;
       if (!addresses) break;
       leading.push_back(*std::move(addresses));
     }
@@ -137,14 +140,6 @@ Edge ends_of(const GraphEdge& edge) { return {edge.from, edge.to}; }
 
 }  // namespace
 
-Tuning& overlap_tuning() {
-  static Tuning tuning;
-  if (auto* v = getenv("T_CROSS")) tuning.cross_edge_us = atof(v);  // TEMP
-  if (auto* v = getenv("T_LANES")) tuning.lanes = atoi(v);  // TEMP
-  if (auto* v = getenv("T_SLACK")) tuning.urgent_slack_us = atof(v);  // TEMP
-  return tuning;
-}
-
 std::optional<Overlap> plan_overlap(const Recording& recording) {
   if (recording.nodes.size() < 2) return std::nullopt;
   const std::vector<GraphEdge> captured = read_edges(recording.graph, recording.nodes);
@@ -159,8 +154,8 @@ std::optional<Overlap> plan_overlap(const Recording& recording) {
   const Survey survey = survey_nodes(recording, captured);
   const std::vector<Operator> operators = with_preludes(recording, captured);
   const CapturedGraph graph{operators, survey.facts, edges};
-  const std::optional<Rewiring> plan = overlap_scrambled() ? plan_scrambled(graph, overlap_tuning())
-                                                           : plan_lanes(graph, overlap_tuning());
+  const std::optional<Rewiring> plan =
+      overlap_scrambled() ? plan_scrambled(graph, Tuning{}) : plan_lanes(graph, Tuning{});
   if (!plan) return std::nullopt;
 
   Overlap overlap;

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "../driver/edges.h"
-#include "../plan/tuning.h"
 
 namespace cudagraph_ext::detail {
 
@@ -23,9 +22,6 @@ struct Overlap {
 
 /// Empty if nothing would be gained. The recording's device must be the current one.
 std::optional<Overlap> plan_overlap(const Recording& recording);
-
-/// What `plan_overlap` assumes, for measuring other values. Change it only while nothing plans.
-Tuning& overlap_tuning();
 
 /// Gives a clone of the recording's graph the planned edges. The result may have several roots and
 /// several leaves, so add nodes that must come first or last afterwards, and join them to all.

@@ -9,10 +9,15 @@ namespace cudagraph_ext::detail {
 namespace {
 
 constexpr size_t kOperators = 48;
-#define kBudgetBytes (size_t(getenv("T_BUDGET") ? atoi(getenv("T_BUDGET")) : 32) << 20)  // TEMP
-constexpr size_t kLargestScratch = size_t{8} << 20;
+constexpr size_t kLeastBudget = size_t{8} << 20;
+constexpr size_t kMostBudget = size_t{64} << 20;
+constexpr size_t kBudgetShare = 32;  ///< Between those, the budget is this part of the peak.
 
 }  // namespace
+
+size_t Quarantine::budget() const {
+  return std::clamp(allocations_.peak_bytes() / kBudgetShare, kLeastBudget, kMostBudget);
+}
 
 void Quarantine::hold(const c10::IValue& value) {
   for_each_tensor(value, [&](const at::Tensor& tensor) {
@@ -30,7 +35,7 @@ void Quarantine::hold(const c10::IValue& value) {
 void Quarantine::hold_scratch(const Operator& record) {
   for (const Access& access : record.accesses) {
     const size_t bytes = access.end - access.begin;
-    if (access.use != Use::Allocate || bytes > kLargestScratch) continue;
+    if (access.use != Use::Allocate || bytes > budget()) continue;
     if (allocations_.find(access.begin).bytes() > 0) continue;
     const c10::Storage plug(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
                             c10::cuda::CUDACachingAllocator::get());
@@ -48,13 +53,13 @@ void Quarantine::release() {
     dead.push_back(&held);
     bytes += held.storage.nbytes();
   }
-  if (bytes <= kBudgetBytes) return;
+  if (bytes <= budget()) return;
   // Ties go by address, so that the same call gets the same plan.
   std::ranges::sort(dead, {}, [](const Held* held) {
     return std::pair(held->last_use, storage_data(held->storage));
   });
   for (const Held* held : dead) {
-    if (bytes <= kBudgetBytes) break;
+    if (bytes <= budget()) break;
     bytes -= held->storage.nbytes();
     held_.erase(held->storage.unsafeGetStorageImpl());
   }

@@ -23,6 +23,7 @@ class Quarantine {
     size_t last_use = 0;
   };
 
+  [[nodiscard]] size_t budget() const;
   void hold(const c10::IValue& value);
   void hold_scratch(const Operator& record);
   void release();

@@ -28,7 +28,6 @@ auto extract(size_t index, cudaStream_t stream) {
 /// Whether any of the `count` nodes that `stream` captured last may use `block`. Most products are
 /// handed a workspace and never tell their kernels of it.
 bool is_used(Extent block, cudaStream_t stream, uint32_t count) {
-  if (getenv("T_NOSCAN")) return true;  // TEMP
   std::vector<cudaGraphNode_t> last = last_captured(stream);
   for (; count > 0; --count) {
     const auto addresses = last.size() == 1 ? addresses_in(last[0]) : std::nullopt;
@@ -59,7 +58,7 @@ Workspaces::Ordering Workspaces::ordering_of(const Operator& record) const {
     if (access.use != Use::Read) continue;
     const auto known = by_block_.find(allocations_.find(access.begin).begin);
     if (known == by_block_.end()) continue;
-    for (size_t i = 0; i < kMaxRing; ++i) ordering[i] = std::max(ordering[i], known->second[i]);
+    for (size_t i = 0; i < kMaxSlots; ++i) ordering[i] = std::max(ordering[i], known->second[i]);
   }
   return ordering;
 }
@@ -74,7 +73,7 @@ std::optional<size_t> Workspaces::choose(const Operator& record, cudaStream_t st
     if (slots_[i].last_use <= ordering[i]) return i;
     if (!oldest || slots_[i].last_use < slots_[*oldest].last_use) oldest = i;
   }
-  if (slots_.size() == kMaxRing || (oldest && slots_.size() >= ring_)) return oldest;
+  if (slots_.size() == kMaxSlots || (oldest && slots_.size() >= ring_)) return oldest;
   slots_.emplace_back().stream = stream;
   return slots_.size() - 1;
 }

@@ -19,7 +19,8 @@ namespace cudagraph_ext::detail {
 /// tables hold one only for the length of an operator, taken from a small ring.
 class Workspaces {
  public:
-  static constexpr size_t kMaxRing = 4;
+  /// Few products use a workspace at all, and more than two slots were measured to gain nothing.
+  static constexpr size_t kRing = 2;
 
   Workspaces(size_t ring, const Allocations& allocations)
       : ring_(ring), allocations_(allocations) {}
@@ -33,9 +34,10 @@ class Workspaces {
 
  private:
   using Entry = decltype(at::cuda::WorkspaceMapWithMutex::map)::node_type;
-  static constexpr size_t kTables = 2;  ///< cuBLAS's and cuBLASLt's.
+  static constexpr size_t kMaxSlots = 4;  ///< With those of the user's streams.
+  static constexpr size_t kTables = 2;    ///< cuBLAS's and cuBLASLt's.
   /// For each slot, the last of its uses that a piece of work is known to come after.
-  using Ordering = std::array<uint32_t, kMaxRing>;
+  using Ordering = std::array<uint32_t, kMaxSlots>;
 
   struct Slot {
     std::array<Entry, kTables> entries;

@@ -123,7 +123,9 @@ class Call {
   /// The call that a watch is checked against; a backward pass gives its forward call.
   virtual Call& door() { return *this; }
   /// Which of a node's results a hook of this door's is on.
-  virtual std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook&) { return std::nullopt; }
+  virtual std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook&) {
+    return std::nullopt;
+  }
   /// Frees what only the door's garbage collector would.
   virtual void collect() {}
   /// Runs `work`, which may block, without the door's interpreter lock.

@@ -22,7 +22,7 @@ constexpr size_t kMaxPairs = 32;
 constexpr int kProbeStreak = 5;
 constexpr uint32_t kProbes = 2;
 /// What overlap may add to a graph's memory.
-constexpr int64_t kOverlapBytes = int64_t{192} << 20;
+constexpr int64_t kOverlapBytes = int64_t{128} << 20;
 
 }  // namespace
 
@@ -85,7 +85,7 @@ void Dispatch::meet_stranger() {
   // A growing cache gives every call new shapes. Once some of them have been refused, the rest
   // go to their segments, unless one is used enough to deserve a try of its own.
   if (!options.strict && !family.captured && family.refusals >= kProbes &&
-      uses_ <= 2 * family.refusals) {
+      uses_ <= 1U << std::min(2 * family.refusals, 16U)) {
     lock.unlock();
     return call_.run_segments();
   }
@@ -94,7 +94,8 @@ void Dispatch::meet_stranger() {
   // Among far more signatures than there are places, some come twice by mere chance.
   site_.strangers += uses_ == 1 ? 1 : 0;
   const bool crowded = std::cmp_greater(site_.strangers, std::max(kCrowd, 2 * options.max_graphs));
-  const bool due = uses_ >= std::min(options.warmup, kMaxCountedWarmup) + (crowded ? kUsesInCrowd : 0);
+  const bool due =
+      uses_ >= std::min(options.warmup, kMaxCountedWarmup) + (crowded ? kUsesInCrowd : 0);
   if (due && ledger_->may_capture()) {
     entry_ = site_.admit(call_.signature, options.max_graphs, dropped_);
     if (entry_) entry_->eager_calls = uses_ - 1;
@@ -172,7 +173,8 @@ void Dispatch::refuse(Fallback fallback) {
     if (shared->kind == Fallback::Kind::TooSmall && site_.replays == 0) site_.too_small = true;
     if (entry_) {
       previous = std::exchange(entry_->fallback, shared);
-      entry_->calls_until_retry = (site_.segment || shared->watch ? kFirstRareRetry : kFirstRetry) << std::min(2 * entry_->fallbacks++, 16);
+      entry_->calls_until_retry = (site_.segment || shared->watch ? kFirstRareRetry : kFirstRetry)
+                                  << std::min(2 * entry_->fallbacks++, 16);
       Site::remove(
           *entry_, [](const Variant& variant) { return !variant.program; }, dropped_);
     }

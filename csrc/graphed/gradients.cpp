@@ -80,8 +80,10 @@ void Gradients::before_launch(Outputs& outputs) const {
     const Slot& slot = slots_[i];
     at::Tensor& gradient = meta_of(slot.leaf).grad_;
     if (!slot.changed || slot.used || !gradient.defined()) continue;
-    // Freeing hundreds of tensors is slow, so those that nobody else sees wait until the GPU is busy.
-    const bool waits = slot.output && gradient.use_count() == 1 && outputs.excuse(*slot.output, gradient);
+    // Freeing hundreds of tensors is slow, so those that nobody else sees wait until the GPU is
+    // busy.
+    const bool waits =
+        slot.output && gradient.use_count() == 1 && outputs.excuse(*slot.output, gradient);
     if (!waits) gradient.reset();
   }
 }

@@ -13,9 +13,8 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-/// A replay costs about as much host time as one operator, and one with a tape as two.
-constexpr size_t kFewestOperators = 2;
-constexpr size_t kFewestOperatorsWithTape = 3;
+/// Among eager code, whose data fills the caches, a replay costs as much as two operators.
+constexpr size_t kFewestOperators = 3;
 /// Copying this much takes the GPU about as long as launching a kernel takes the host.
 constexpr size_t kCopiedBytesPerOperator = size_t{3} << 20;
 
@@ -36,7 +35,9 @@ bool reuses_weights(const Observation& seen, const std::vector<Operator>& operat
     uintptr_t last = 0;
     for (const Access& access : record.accesses) {
       const auto weight = uses.find(access.begin);
-      if (weight != uses.end() && std::exchange(last, access.begin) != access.begin && ++weight->second > 1) return true;
+      if (weight != uses.end() && std::exchange(last, access.begin) != access.begin &&
+          ++weight->second > 1)
+        return true;
     }
   }
   return false;
@@ -89,7 +90,8 @@ void learn_outside(Observation& seen, const Outside& outside) {
   for (at::Tensor& tensor : seen.watch->tensors()) tensors.push_back(std::move(tensor));
   std::unordered_set<const c10::TensorImpl*> known;
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined() || !tensor.requires_grad() || !tensor.is_leaf() || !is_replayable(tensor)) continue;
+    if (!tensor.defined() || !tensor.requires_grad() || !tensor.is_leaf() || !is_replayable(tensor))
+      continue;
     if (known.insert(tensor.unsafeGetTensorImpl()).second) {
       seen.leaves.emplace_back(tensor.getIntrusivePtr());
     }
@@ -104,11 +106,10 @@ std::optional<c10::DeviceIndex> device_of(Call& call, Tracer& tracer) {
   return input != call.inputs.end() ? input->get_device() : c10::cuda::current_device();
 }
 
-std::optional<Fallback> weigh_segment(Tracer& tracer, const Observation& seen, size_t input_bytes,
-                                      at::TensorList result) {
+std::optional<Fallback> weigh_segment(Tracer& tracer, size_t input_bytes, at::TensorList result) {
   // One operator may be many kernels, as an RNN is; then it allocates a lot.
   const size_t size = std::max(tracer.trace().launches, tracer.allocations().total_count() / 3);
-  if (size < (seen.needs_tape ? kFewestOperatorsWithTape : kFewestOperators)) {
+  if (size < kFewestOperators) {
     return Fallback{Fallback::Kind::TooSmall, {}, {}, {}};
   }
   size_t bytes = input_bytes;
@@ -207,7 +208,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   }
   const bool changed = before->check(call) != Match::Holds;
   auto seen = std::make_shared<Observation>();
-  seen->watch = changed || follower->found_new_code() ? call.watch() : before;
+  seen->watch = follower->found_new_code() ? call.watch() : before;
   if (seen->watch->warming_up()) return Unsettled{true};
   if (changed && !settings.warm) return Unsettled{};
 
@@ -219,7 +220,8 @@ Verdict observe(Call& call, ObservationSettings settings) {
     reason = because("is given a tensor that is not on a GPU",
                      "Move the tensor to the GPU before the call, or pass a Python number.");
   }
-  if (!reason && seen->watch->reads_gradients() && std::ranges::any_of(call.inputs, may_have_gradient)) {
+  if (!reason && seen->watch->reads_gradients() &&
+      std::ranges::any_of(call.inputs, may_have_gradient)) {
     reason = because("may look at the .grad of an input",
                      "Reach parameters through a module or a closure, and not as arguments.");
   }
@@ -237,7 +239,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
     return Fallback{Fallback::Kind::Segments, reason, {}, changed ? nullptr : seen->watch};
   }
   if (settings.segment) {
-    if (auto fallback = weigh_segment(tracer, *seen, inputs.bytes(), result)) return *fallback;
+    if (auto fallback = weigh_segment(tracer, inputs.bytes(), result)) return *fallback;
   }
   seen->fingerprint = trace.fingerprint;
   seen->device = *device;

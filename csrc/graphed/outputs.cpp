@@ -74,9 +74,10 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
     const Placement& placement = output.placement;
     switch (output.kind) {
       case Kind::New:
-        built.push_back(
-            make_tensor(storages[output.index] ? storages[output.index] : buffers_[output.index].lent, placement, placement.offset, output.inference,
-                        output.sibling < built.size() ? &built[output.sibling] : nullptr));
+        built.push_back(make_tensor(
+            storages[output.index] ? storages[output.index] : buffers_[output.index].lent,
+            placement, placement.offset, output.inference,
+            output.sibling < built.size() ? &built[output.sibling] : nullptr));
         break;
       case Kind::Repeated:
         built.push_back(at::Tensor(built[output.index]));
@@ -109,14 +110,16 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
 bool Outputs::excuse(size_t output, const at::Tensor& tensor) {
   if (tensors_[output].kind != Kind::New) return false;
   Buffer& buffer = buffers_[tensors_[output].index];
-  const bool lent = buffer.lent && buffer.lent.is_alias_of(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  const bool lent =
+      buffer.lent && buffer.lent.is_alias_of(tensor.unsafeGetTensorImpl()->unsafe_storage());
   buffer.excused += lent ? 1 : 0;
   return lent;
 }
 
 void Outputs::reclaim(Pool& pool, cudaStream_t stream) {
   for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (i + kPrefetchDistance < buffers_.size()) prefetch(buffers_[i + kPrefetchDistance].lent.unsafeGetStorageImpl(), 64);
+    if (i + kPrefetchDistance < buffers_.size())
+      prefetch(buffers_[i + kPrefetchDistance].lent.unsafeGetStorageImpl(), 64);
     Buffer& buffer = buffers_[i];
     if (!buffer.lent || buffer.lent.use_count() <= 1 + std::exchange(buffer.excused, 0)) continue;
     c10::Storage other = allocate_storage(buffer.bytes);
@@ -134,7 +137,8 @@ void Outputs::reclaim(Pool& pool, cudaStream_t stream) {
 }
 
 bool Outputs::on_loan() const {
-  return std::ranges::any_of(buffers_, [](const Buffer& it) { return it.lent && it.lent.use_count() > 1; });
+  return std::ranges::any_of(buffers_,
+                             [](const Buffer& it) { return it.lent && it.lent.use_count() > 1; });
 }
 
 bool Outputs::is_passed_through(size_t index) const {

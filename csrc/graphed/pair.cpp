@@ -173,8 +173,7 @@ Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,
   BackwardCall call(*this, forward, gradients, needed);
   const bool usable = !call.inputs.empty() && std::ranges::all_of(call.inputs, is_replayable) &&
                       current_options().enable_cuda_graphs && program_->alive() &&
-                      Tape::unchanged(forward.stamps) &&
-                      Tracer::current() == nullptr &&
+                      Tape::unchanged(forward.stamps) && Tracer::current() == nullptr &&
                       !is_capturing(c10::cuda::getCurrentCUDAStream());
   if (usable) {
     call.signature.add_tensors(call.inputs);

@@ -76,7 +76,8 @@ Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* 
   const c10::cuda::CUDAGuard device(pool.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream(pool.device());
   gradients.before_launch(outputs);
-  // Whoever holds a gradient before the first launch took it from the capture, and awaits its values.
+  // Whoever holds a gradient before the first launch took it from the capture, and awaits its
+  // values.
   if (outputs.lends() && std::exchange(launched_, true)) outputs.reclaim(pool, stream);
 
   Copies gather(backups.begin(), backups.end());

@@ -17,11 +17,6 @@ std::string first_line(const std::exception& error) {
   return std::string(text.substr(0, text.find('\n')));
 }
 
-bool mentions(const std::exception& error, std::initializer_list<std::string_view> phrases) {
-  const std::string text = first_line(error);
-  return std::ranges::any_of(phrases, [&](auto phrase) { return text.find(phrase) != text.npos; });
-}
-
 Reason uncapturable(const std::string& detail) {
   return {"", "does something that CUDA cannot capture (" + detail + ")", "",
           "Keep that step outside the wrapped call."};
@@ -99,8 +94,9 @@ class Recorder {
       inputs_.gather(call_.inputs, copies);
       copy_now(copies);
     };
-    const CaptureSettings settings{settings_.pool, CaptureMode::RELAXED, settings_.stream,
-                                   settings_.for_overlap, copy_in, seen_.reuses_weights};
+    const CaptureSettings settings{settings_.pool,   CaptureMode::RELAXED,
+                                   settings_.stream, settings_.for_overlap,
+                                   copy_in,          seen_.reuses_weights};
     call_.unlocked([&] { capture_.emplace(std::move(turn), settings, follower_.get()); });
     follower_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
     if (backward_) tracer().trace().modules = *settings_.forward_modules;
@@ -123,9 +119,9 @@ class Recorder {
   /// to a capture, so running out may be one, but is worth a second run only if none is noticed.
   bool is_capture_fault(const std::exception& error) {
     if (capture_->left()) return false;
-    return mentions(error,
-                    {"stream is capturing", "graph capture", "stream capture", "capture mode"}) ||
-           (mentions(error, {"out of memory"}) && seen_.watch->check(call_.door()) == Match::Holds);
+    const bool out_of_memory = first_line(error).find("out of memory") != std::string::npos;
+    return blames_capture(error.what()) ||
+           (out_of_memory && seen_.watch->check(call_.door()) == Match::Holds);
   }
 
   /// Launches what was recorded, for this call alone, and hands changed inputs back.
@@ -168,7 +164,8 @@ class Recorder {
           "Replays give that path's results.");
     }
     strayed_ = !same && !seen_.asked_if_capturing;
-    out_.once = follower_->disturbed() || (!seen_.asked_if_capturing && follower_->found_new_code());
+    out_.once =
+        follower_->disturbed() || (!seen_.asked_if_capturing && follower_->found_new_code());
     return std::nullopt;
   }
 
@@ -223,7 +220,7 @@ class Recorder {
     program.learn(*recording);
     if (program.entangled(call_.inputs)) {
       return repeat(Reason{"", "is given a tensor that it also holds, and changes it in place", "",
-                     "Pass a clone, or use the tensor through one name only."});
+                           "Pass a clone, or use the tensor through one name only."});
     }
     program.shape = call_.take_result(*seen_.watch).shape;
     gradients_.rewind();
@@ -254,7 +251,8 @@ class Recorder {
 
   bool leaks() {
     const auto alive = [&] {
-      return tracer().allocations().live_count() > backup_storage_.size() || out_.program->outputs.on_loan();
+      return tracer().allocations().live_count() > backup_storage_.size() ||
+             out_.program->outputs.on_loan();
     };
     if (alive()) call_.collect();
     return alive();

@@ -57,7 +57,8 @@ autograd::edge_list inner_roots(const autograd::edge_list& roots) {
   if (roots.size() < 2) return inner;
   walk(roots, [&](const Node& node) {
     for (const Edge& edge : node.next_edges()) {
-      if (std::ranges::count(roots, edge) > 0 && std::ranges::count(inner, edge) == 0) inner.push_back(edge);
+      if (std::ranges::count(roots, edge) > 0 && std::ranges::count(inner, edge) == 0)
+        inner.push_back(edge);
     }
     return true;
   });
@@ -70,9 +71,13 @@ class HookFinder : public autograd::FunctionPreHook {
 
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
     const auto* wanted = autograd::get_current_graph_task_exec_info();
-    const bool asked_for = wanted != nullptr && wanted->contains(&node_) && wanted->at(&node_).captures_;
-    const auto foreign = [](const auto& hook) { return dynamic_cast<HookFinder*>(hook.get()) == nullptr; };
-    if (asked_for || !node_.retains_grad_hooks().empty() || std::ranges::any_of(node_.tensor_pre_hooks(), foreign)) {
+    const bool asked_for =
+        wanted != nullptr && wanted->contains(&node_) && wanted->at(&node_).captures_;
+    const auto foreign = [](const auto& hook) {
+      return dynamic_cast<HookFinder*>(hook.get()) == nullptr;
+    };
+    if (asked_for || !node_.retains_grad_hooks().empty() ||
+        std::ranges::any_of(node_.tensor_pre_hooks(), foreign)) {
       notify_();
     }
     return gradients;
@@ -141,7 +146,9 @@ Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::Tenso
   for (const OutsideTensor& guard : outside.tensors) {
     const c10::TensorImpl& tensor = *guard.tensor._unsafe_get_target();
     known.insert(&tensor);
-    note_saved(tensor, version_of(tensor) == guard.version ? Saved::Source::Outside : Saved::Source::Written, 0);
+    note_saved(
+        tensor,
+        version_of(tensor) == guard.version ? Saved::Source::Outside : Saved::Source::Written, 0);
   }
   const auto leaf_of = [](const Node* node) {
     return dynamic_cast<const autograd::AccumulateGrad*>(node);

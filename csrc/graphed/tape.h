@@ -20,7 +20,8 @@ bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spen
 
 /// Results of a replay hang side by side on one node. If one of them went into another, a hook on
 /// it would miss the gradient that comes that way.
-constexpr const char* kInnerHookCause = "returns a tensor that went into another result, and its gradient is hooked or retained";
+constexpr const char* kInnerHookCause =
+    "returns a tensor that went into another result, and its gradient is hooked or retained";
 
 /// Calls `notify` if a backward pass finds a hook on such a result of an eager call.
 void on_inner_hook(at::TensorList results, const std::function<void()>& notify);

@@ -6,7 +6,8 @@ namespace cudagraph_ext::detail {
 namespace {
 
 bool hits(const std::vector<uintptr_t>& addresses, const Access& access) {
-  return std::ranges::any_of(addresses, [&](uintptr_t at) { return access.begin <= at && at < access.end; });
+  return std::ranges::any_of(addresses,
+                             [&](uintptr_t at) { return access.begin <= at && at < access.end; });
 }
 
 }  // namespace
@@ -19,7 +20,9 @@ std::optional<Operator> find_prelude(const Operator& op,
   if (main == op.accesses.end()) return std::nullopt;
   Operator prelude{op.name, op.module, op.region, {}, op.first_node, op.first_node, true, 0};
   for (const std::vector<uintptr_t>& addresses : leading) {
-    const auto written = [&](const Access& it) { return it.use != Use::Read && hits(addresses, it); };
+    const auto written = [&](const Access& it) {
+      return it.use != Use::Read && hits(addresses, it);
+    };
     if (prelude.end_node + 1 == op.end_node || hits(addresses, *main) ||
         std::ranges::none_of(op.accesses, written)) {
       break;
@@ -27,9 +30,9 @@ std::optional<Operator> find_prelude(const Operator& op,
     // An address stands for every range that holds it, and for every range that meets one of those.
     for (const Access& hit : op.accesses) {
       if (!hits(addresses, hit)) continue;
-      std::ranges::copy_if(op.accesses, std::back_inserter(prelude.accesses), [&](const Access& it) {
-        return it.begin < hit.end && hit.begin < it.end;
-      });
+      std::ranges::copy_if(
+          op.accesses, std::back_inserter(prelude.accesses),
+          [&](const Access& it) { return it.begin < hit.end && hit.begin < it.end; });
     }
     ++prelude.end_node;
   }

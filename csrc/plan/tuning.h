@@ -8,7 +8,7 @@ namespace cudagraph_ext::detail {
 /// proportion to one another.
 struct Tuning {
   uint32_t lanes = 4;
-  double cross_edge_us = 1.0;  ///< What an edge between two lanes costs over one inside a lane.
+  double cross_edge_us = 0.5;  ///< What an edge between two lanes costs over one inside a lane.
   double node_us = 1.6;        ///< A node that does next to nothing.
   double product_us = 1.5;     ///< Filling and draining the pipeline of a product or convolution.
   double bytes_per_us = 2e6;

@@ -89,6 +89,18 @@ void debug_dot_print(Graph& graph, py::handle path, py::handle options) {
   graph.debug_dot_print(file, DebugPrintOptions::from_flags(flags));
 }
 
+/// Turns torch's or CUDA's complaint about a capture into a CaptureError that says what to do.
+void blame_capture(const Graph& graph, py::handle error) {
+  const py::object ours = py::module_::import("torch_cudagraph_ext").attr("GraphError");
+  if (!py::isinstance(error, PyExc_RuntimeError) || py::isinstance(error, ours)) return;
+  const auto text = py::str(error).cast<std::string>();
+  if (!blames_capture(text)) return;
+  throw CaptureError(
+      "graph '" + graph.name() + "': the block did something that cannot be captured (" +
+      text.substr(0, text.find('\n')) +
+      "). Read from the GPU, wait for it and copy from the CPU outside the capture.");
+}
+
 /// What `Graph.capture` returns.
 struct CaptureBlock {
   std::shared_ptr<Graph> graph;
@@ -104,10 +116,13 @@ void bind_capture_block(py::module_& module) {
             return self.graph;
           },
           WithoutGil())
-      .def("__exit__", [](const CaptureBlock& self, py::handle error, py::handle, py::handle) {
+      .def("__exit__", [](const CaptureBlock& self, py::handle, py::handle error, py::handle) {
         const bool failed = !error.is_none();
-        const py::gil_scoped_release released;
-        failed ? self.graph->capture_abandon() : self.graph->capture_end();
+        {
+          const py::gil_scoped_release released;
+          failed ? self.graph->capture_abandon() : self.graph->capture_end();
+        }
+        if (failed) blame_capture(*self.graph, error);
       });
 }
 

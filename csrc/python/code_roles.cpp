@@ -80,11 +80,13 @@ Role role_of(PyCodeObject* code) {
 std::optional<Reason> objection_to(Role role) {
   switch (role) {
     case Role::Logs:
-      return Reason{"", "prints, logs or writes to a file, which no GPU graph repeats", "", "Print and log outside the call."};
+      return Reason{"", "prints, logs or writes to a file, which no GPU graph repeats", "",
+                    "Print and log outside the call."};
     case Role::Queues:
       return Reason{"", "starts a thread or uses a queue", "", "Hand work over outside the call."};
     case Role::TorchGraph:
-      return Reason{"", "uses a CUDA graph of its own", "", "Let the wrapper capture that work instead."};
+      return Reason{"", "uses a CUDA graph of its own", "",
+                    "Let the wrapper capture that work instead."};
     default:
       return std::nullopt;
   }
@@ -102,7 +104,8 @@ std::optional<Reason> objection_to(PyObject* builtin, bool checkpointing) {
       (is_one_of(name, {"write", "writelines"}) && derives_from(self, {"_io."}))) {
     return objection_to(Role::Logs);
   }
-  if (is_one_of(name, {"start_new_thread", "start_joinable_thread"}) || derives_from(self, {"_queue."})) {
+  if (is_one_of(name, {"start_new_thread", "start_joinable_thread"}) ||
+      derives_from(self, {"_queue."})) {
     return objection_to(Role::Queues);
   }
   if (name == "urandom" || (is_one_of(name, {"random", "getrandbits", "seed"}) &&

@@ -24,7 +24,8 @@ bool has_attributes(PyObject* tensor) {
   if (attributes == nullptr || *attributes == nullptr) return false;
   PyObject* key = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(*attributes, &at, &key, nullptr) != 0;) {
-    if (PyUnicode_Check(key) && PyUnicode_GET_LENGTH(key) > 0 && PyUnicode_READ_CHAR(key, 0) != '_') return true;
+    if (PyUnicode_Check(key) && PyUnicode_GET_LENGTH(key) > 0 && PyUnicode_READ_CHAR(key, 0) != '_')
+      return true;
   }
   return false;
 }

@@ -1,6 +1,7 @@
 #include "python_call.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_hook.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -103,6 +104,11 @@ Result PythonCall::take_result(Watch& watch) {
 
 std::shared_ptr<Watch> PythonCall::watch() {
   const py::gil_scoped_acquire gil;
+  // The walk makes many small objects and no garbage, and the collector would take most of its
+  // time.
+  const auto resume = c10::make_scope_exit([was_on = PyGC_Disable() != 0] {
+    if (was_on) PyGC_Enable();
+  });
   py::list arguments;
   for (const py::object& object : objects) arguments.append(object);
   return Held::make<PythonWatch>(callee().held, callee().site.attr("state")(arguments), objects);
@@ -115,7 +121,8 @@ std::unique_ptr<Follower> PythonCall::follow() {
 
 // Torch does not export the class of Python's hooks, so it is known by its name.
 std::optional<size_t> PythonCall::hooked_output(const torch::autograd::FunctionPreHook& hook) {
-  if (!std::string_view(typeid(hook).name()).ends_with("PyFunctionTensorPreHookE")) return std::nullopt;
+  if (!std::string_view(typeid(hook).name()).ends_with("PyFunctionTensorPreHookE"))
+    return std::nullopt;
   return static_cast<const torch::autograd::PyFunctionTensorPreHook&>(hook).value_idx;
 }
 
@@ -141,7 +148,8 @@ LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* 
   given_hash_ = signature.hash();
   if (keywords != nullptr && !refusal) flattener.add(keywords);
   signature.add(static_cast<int64_t>(address(&callee)));
-  if (flattener.found_subclass) aside = "It stepped aside for an input of a tensor subclass, or with attributes of its own.";
+  if (flattener.found_subclass)
+    aside = "It stepped aside for an input of a tensor subclass, or with attributes of its own.";
   if (at::impl::torch_function_mode_enabled()) add_function_modes();
 }
 

@@ -212,7 +212,7 @@ void PythonFollower::on_call(PyFrameObject* frame) {
     case Role::Fsdp:
       aside_ = "It stepped aside: FSDP gathers and frees the weights in every call.";
       break;
-    
+
     case Role::ComputesNames:
       for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
         found_->wide_types.add(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),

@@ -19,8 +19,9 @@ PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments
   const py::cpp_function let_go([this](py::handle) { snapshot_.let_go(); });
   for (const py::object& argument : arguments) {
     const bool weak = PyType_SUPPORTS_WEAKREFS(Py_TYPE(argument.ptr()));
-    arguments_.push_back(
-        {argument.ptr(), weak ? owned(PyWeakref_NewRef(argument.ptr(), let_go.ptr())) : argument, weak});
+    arguments_.push_back({argument.ptr(),
+                          weak ? owned(PyWeakref_NewRef(argument.ptr(), let_go.ptr())) : argument,
+                          weak});
   }
   for (const py::handle tensor : state_.attr("tensors")) {
     tensors_.emplace_back(THPVariable_Unpack(tensor.ptr()).getIntrusivePtr());

@@ -154,7 +154,8 @@ Match Snapshot::compare(uint32_t index, PyObject* object) {
     std::swap(differing_key_, key);
     return match;
   };
-  if (place.values.empty() && PyAnySet_Check(object) && PySet_GET_SIZE(object) == 0) return Match::Holds;
+  if (place.values.empty() && PyAnySet_Check(object) && PySet_GET_SIZE(object) == 0)
+    return Match::Holds;
   if (place.kind == Kind::Buffer) {
     return bytes_of(object) == place.bytes ? Match::Holds : differs(Match::Differs, py::none());
   }

@@ -40,7 +40,8 @@ void Footprint::use(const at::Tensor& tensor, bool writes, const Operator* user)
   if (!made_.contains(&impl) && from_outside_.insert(&impl).second) {
     outside_.tensors.push_back(
         {WeakTensor(tensor.getIntrusivePtr()), Placement::of(impl), tensor.requires_grad(),
-         tensor.is_inference() ? 0 : impl.version_counter().current_version(), storage.unsafeGetStorageImpl(), impl.autograd_meta()});
+         tensor.is_inference() ? 0 : impl.version_counter().current_version(),
+         storage.unsafeGetStorageImpl(), impl.autograd_meta()});
   }
   const size_t bytes = storage.nbytes();
   const bool small_on_cpu = tensor.is_cpu() && bytes <= kMaxGuardedBytes;
@@ -51,7 +52,9 @@ void Footprint::use(const at::Tensor& tensor, bool writes, const Operator* user)
     OutsideStorage guard{storage.getWeakStorageImpl(),
                          storage_data(*entry->first),
                          bytes,
-                         tensor.is_cuda(), false, std::nullopt,
+                         tensor.is_cuda(),
+                         false,
+                         std::nullopt,
                          tensor.sizes().vec(),
                          {}};
     if (small_on_cpu) guard.contents.emplace(static_cast<const char*>(guard.data), bytes);
@@ -93,9 +96,10 @@ Outside Footprint::outside() const {
     if (!guard.on_gpu && guard.storage.expired()) continue;
     result.storages.push_back(guard);
   }
-  const auto implied = std::ranges::stable_partition(result.storages, [&](const OutsideStorage& guard) {
-    return guard.contents || guard.storage.expired() || !covered.contains(guard.data);
-  });
+  const auto implied =
+      std::ranges::stable_partition(result.storages, [&](const OutsideStorage& guard) {
+        return guard.contents || guard.storage.expired() || !covered.contains(guard.data);
+      });
   result.checked_storages = implied.begin() - result.storages.begin();
   return result;
 }

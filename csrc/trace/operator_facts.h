@@ -39,12 +39,14 @@ struct OperatorFacts {
 const OperatorFacts* facts_of(const at::RecordFunction& event);
 
 /// TorchScript's interpreter reports its whole stack, with the operator's values on top.
-inline c10::ArrayRef<const c10::IValue> arguments_of(const OperatorFacts& facts, const at::RecordFunction& event) {
+inline c10::ArrayRef<const c10::IValue> arguments_of(const OperatorFacts& facts,
+                                                     const at::RecordFunction& event) {
   const auto stack = event.inputs();
   return stack.slice(stack.size() - std::min(stack.size(), facts.effects.size()));
 }
 
-inline c10::ArrayRef<c10::IValue> results_of(const OperatorFacts& facts, const at::RecordFunction& event) {
+inline c10::ArrayRef<c10::IValue> results_of(const OperatorFacts& facts,
+                                             const at::RecordFunction& event) {
   const c10::ArrayRef<c10::IValue> stack = event.outputs();
   return stack.slice(stack.size() - std::min(stack.size(), facts.results));
 }

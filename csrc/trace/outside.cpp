@@ -53,7 +53,8 @@ bool Outside::holds() const {
   }
   const auto checked = std::span(storages).first(checked_storages);
   return std::ranges::all_of(checked, [](const OutsideStorage& guard) {
-    return is_there(guard) && (!guard.contents || std::memcmp(guard.data, guard.contents->data(), guard.contents->size()) == 0);
+    return is_there(guard) && (!guard.contents || std::memcmp(guard.data, guard.contents->data(),
+                                                              guard.contents->size()) == 0);
   });
 }
 

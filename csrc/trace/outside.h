@@ -16,7 +16,8 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 constexpr size_t kPrefetchDistance = 8;
 
 inline void prefetch(const void* record, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(record) + at);
+  for (size_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(static_cast<const char*>(record) + at);
 }
 
 /// Where a tensor's elements lie and what they are.
@@ -47,7 +48,7 @@ struct OutsideStorage {
   size_t bytes = 0;
   bool on_gpu = false;
   bool written = false;
-  
+
   std::optional<std::string> contents;  ///< Kernels get CPU data by value, so that is guarded.
   std::vector<int64_t> sizes;           ///< Of the first tensor seen in it, and who used that.
   std::string user;

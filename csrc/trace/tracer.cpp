@@ -61,7 +61,8 @@ uint64_t fingerprint_of(const c10::IValue& value, uint64_t hash) {
 
 /// The cache's lock may be held by a thread that is waiting for the interpreter.
 void drop_autocast_casts(Frontend* frontend) {
-  if (!at::autocast::is_autocast_enabled(at::kCUDA) || !at::autocast::is_autocast_cache_enabled()) return;
+  if (!at::autocast::is_autocast_enabled(at::kCUDA) || !at::autocast::is_autocast_cache_enabled())
+    return;
   frontend == nullptr ? at::autocast::clear_cache() : frontend->unlocked(at::autocast::clear_cache);
 }
 
@@ -205,7 +206,8 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     // Autograd adds gradients in place or not by reference counts, which a capture changes.
     if (outermost && (Context::backward_depth == 0 || !trace_.ran_backward)) {
       uint64_t hash = c10::hash_combine(trace_.fingerprint, facts.hash);
-      for (const c10::IValue& value : arguments_of(facts, event)) hash = fingerprint_of(value, hash);
+      for (const c10::IValue& value : arguments_of(facts, event))
+        hash = fingerprint_of(value, hash);
       trace_.fingerprint = hash;
     }
     constexpr size_t kDropout = 11;
@@ -332,7 +334,8 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
 }
 
 Tracing::Tracing(Frontend* frontend, Probe* probe, bool share_casts)
-    : tracer_(std::make_shared<Tracer>(frontend, probe)), cached_casts_(at::autocast::is_autocast_cache_enabled()) {
+    : tracer_(std::make_shared<Tracer>(frontend, probe)),
+      cached_casts_(at::autocast::is_autocast_cache_enabled()) {
   // All threads share the cache, and none must pick up a cast that a capture has yet to run. Only
   // gradients depend on which uses of a weight share a cast.
   if (!c10::GradMode::is_enabled() || !share_casts) at::autocast::set_autocast_cache_enabled(false);
