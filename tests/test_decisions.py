@@ -17,7 +17,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import assert_same_bits
+from programs import assert_same_bits, tiny_llama
 from torch import nn
 
 import torch_cudagraph_ext as cg
@@ -310,6 +310,22 @@ def test_a_watch_lets_go_of_what_a_dead_argument_held():
     bias = weakref.ref(cache.child.bias)
     watched.values = watched.result = cache = None
     assert bias() is None
+
+
+def test_a_compiled_model_is_not_compiled_again_and_what_it_inlined_is_watched():
+    compiled = []
+    model, x = tiny_llama().cpu(), torch.zeros(1, 4, dtype=torch.long)
+    model.config.use_cache = False
+    target = torch.compile(model, backend=lambda graph, _: compiled.append(graph) or graph.forward)
+    callee = cg.graphed(target)._cg_call
+    with torch.no_grad():
+        rehearsal.trace(callee, (x,))
+        graphs = len(compiled)
+        assert rehearsal.trace(callee, (x,))[1] == ""
+        watch = rehearsal.watch(callee, (x,))
+    assert len(compiled) == graphs
+    model.model.norm.variance_epsilon = 0.5
+    assert watch.difference(callee, (x,)).endswith("norm.variance_epsilon")
 
 
 COUNTER = itertools.count()

@@ -255,16 +255,20 @@ class State:
                 self._place(SLOT, value, slot, Path(path, name, path.module))
                 self._reach_attributes({name: getattr(value, name, None)}, None, path, wide)
         per_thread = issubclass(cls, threading.local)
-        if not per_thread and (not cls.__dictoffset__ or cls is collections.OrderedDict):
+        try:
+            attributes = vars(value) if per_thread else object.__getattribute__(value, "__dict__")
+        except AttributeError:
             return
-        attributes = vars(value) if per_thread else object.__getattribute__(value, "__dict__")
+        if cls is collections.OrderedDict or not isinstance(attributes, dict):
+            return
         # An argument's type is in the signature, and the argument must be free to die.
         if not per_thread and id(value) not in self._arguments:
             self._place(OBJECT, value, None if is_module else True, path)
-        whole = wide or (is_module and self._knowledge.compiled)
-        names = None if whole else self._names_on(cls, attributes)
+        # Compiled code has inlined more than can be found, so a module and its config count whole.
+        inlined = is_module and self._knowledge.compiled
+        names = None if wide or inlined else self._names_on(cls, attributes)
         self._place(*((THREAD_DICT, value) if per_thread else (DICT, attributes)), names, path)
-        self._reach_attributes(attributes, names, path, wide)
+        self._reach_attributes(attributes, names, path, wide, all_wide=inlined)
 
     def _names_on(self, cls: type, attributes: dict[str, Any]) -> set[str]:
         """A trainer's `self.step` is not read by `optimizer.step()`, nor its `lr` by Adam."""
@@ -280,33 +284,43 @@ class State:
         return names - called | (computed or set()) if called or computed else names
 
     def _reach_attributes(
-        self, attributes: dict[str, Any], names: Set[str] | None, path: Path, wide: bool
+        self,
+        attributes: dict[str, Any],
+        names: Set[str] | None,
+        path: Path,
+        wide: bool,
+        all_wide: bool = False,
     ) -> None:
         for name in list(attributes) if names is None else attributes.keys() & names:
             value = attributes.get(name)
             if type(value) not in COMPARED_TYPES:
-                leads_on = wide and (name in self._names.wide or name == "_modules")
+                leads_on = all_wide or (wide and (name in self._names.wide or name == "_modules"))
                 self._open.append((value, Path(path, name, path.module), leads_on))
 
     def _visit_function(self, function: types.FunctionType, path: Path) -> None:
-        if id(function.__code__) not in self._knowledge.code:
-            if not _code.is_library(function.__module__) and (
-                function.__name__ == "forward" or "-packages" not in function.__code__.co_filename
-            ):
-                self._unrun.append((function.__code__, function.__globals__))
+        code = function.__code__
+        module = function.__globals__.get("__name__")
+        own = not _code.is_library(module) and "-packages" not in code.co_filename
+        if id(code) not in self._knowledge.code:
+            if own or (function.__name__ == "forward" and not _code.is_library(module)):
+                self._unrun.append((code, function.__globals__))
+            elif self._knowledge.compiled:
+                self._reach(vars(function).get("__wrapped__"), path)
             return
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            if name != "__class__":
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            contents = gc.get_referents(cell)
+            if str(module).startswith(_COMPILER_PACKAGES):
+                # Of a compiler's own state, only the way to what it compiled matters.
+                self._reach_all(contents if name == "fn" else (), path)
+            elif name != "__class__":
                 self._place(CELL, cell, None, Path(None, name, path.module))
-                self._reach_all(gc.get_referents(cell), Path(None, name, path.module))
-        if not _code.is_library(function.__module__):
+                self._reach_all(contents, Path(None, name, path.module))
+        if not _code.is_library(module):
             self._reach_all((function.__defaults__, function.__kwdefaults__), path)
             self._visit_dict_of(function, path)
-            if "-packages" not in function.__code__.co_filename:  # A notebook reloads these.
-                for name in ("__code__", "__defaults__"):
-                    self._place(SLOT, function, vars(types.FunctionType)[name], path)
+        if own:  # A notebook reloads these.
+            for name in ("__code__", "__defaults__"):
+                self._place(SLOT, function, vars(types.FunctionType)[name], path)
 
     def _visit_dict_of(self, holder: object, path: Path) -> None:
         self._place(DICT, vars(holder), self._names.users, path)

@@ -4,6 +4,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <algorithm>
@@ -111,6 +112,7 @@ Pair::Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observa
            std::shared_ptr<Ledger> ledger, std::shared_ptr<Call> kept)
     : program_(std::move(recorded.program)),
       tape_(std::move(recorded.tape)),
+      activations_(tape_->is_plain() ? std::move(recorded.births) : Births()),
       modules_(std::move(recorded.modules)),
       settings_(std::move(settings)),
       seen_(std::move(seen)),
@@ -178,6 +180,7 @@ Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,
   if (usable) {
     call.signature.add_tensors(call.inputs);
     call.signature.add_modes();
+    call.signature.add(autograd::get_current_graph_task_keep_graph() ? 1 : 0);
   }
   if (!usable || !(replay_backward(call) || capture_backward(call))) call.run();
   return std::move(call.result);
@@ -196,8 +199,8 @@ bool Pair::replay_backward(BackwardCall& call) {
 }
 
 bool Pair::capture_backward(BackwardCall& call) {
-  if (seen_->backward_refused || captures_ >= kMaxBackwardCaptures || !ledger_->may_capture() ||
-      ledger_->room() < 0) {
+  if (seen_->backward_refused || activations_.released() || captures_ >= kMaxBackwardCaptures ||
+      !ledger_->may_capture() || ledger_->room() < 0) {
     return false;
   }
   Observation expected;
@@ -206,7 +209,11 @@ bool Pair::capture_backward(BackwardCall& call) {
   if (!turn) return false;
   ++captures_;
   reclaim();
-  Recorded recorded = record(call, expected, *ledger_, *std::move(turn), settings_);
+  RecorderSettings settings = settings_;
+  if (!autograd::get_current_graph_task_keep_graph()) {
+    settings.on_backward_node = [this](uint64_t node) { activations_.release_after(node); };
+  }
+  Recorded recorded = record(call, expected, *ledger_, *std::move(turn), std::move(settings));
   if (recorded.program) call.result = recorded.program->run(call, call.inputs);
   if (recorded.reason) {
     seen_->backward_refused = true;

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "activations.h"
 #include "recorder.h"
 
 namespace cudagraph_ext::detail {
@@ -61,6 +62,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   std::shared_ptr<Program> program_;
   std::vector<Backward> backwards_;
   std::optional<Tape> tape_;
+  Activations activations_;
   ModulesBySequence modules_;
   RecorderSettings settings_;
   std::shared_ptr<Observation> seen_;

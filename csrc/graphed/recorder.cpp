@@ -99,6 +99,7 @@ class Recorder {
                                    copy_in,          seen_.reuses_weights};
     call_.unlocked([&] { capture_.emplace(std::move(turn), settings, follower_.get()); });
     follower_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
+    tracer().on_backward_node = settings_.on_backward_node;
     if (backward_) tracer().trace().modules = *settings_.forward_modules;
     for (const at::Tensor& tensor : watched) {
       if (is_plain(*tensor.unsafeGetTensorImpl())) tracer().footprint().use(tensor, false, nullptr);
@@ -233,6 +234,7 @@ class Recorder {
                      "Return the tensor, or copy it into one that exists before the call."};
     }
     out_.modules = std::move(tracer().trace().modules);
+    out_.births = std::move(tracer().trace().births);
     capture_.reset();
 
     program.backups = std::move(backups_);

@@ -19,6 +19,7 @@ struct RecorderSettings {
   /// For a backward pass: the forward's stream and modules.
   std::optional<c10::cuda::CUDAStream> stream;
   const ModulesBySequence* forward_modules = nullptr;
+  std::function<void(uint64_t)> on_backward_node;
 };
 
 /// How a capture ended. With a program, the call has yet to be made by running it. Without one,
@@ -31,6 +32,7 @@ struct Recorded {
   std::optional<Reason> reason;
   bool once = false;
   bool ran_code = true;
+  Births births = {};
 };
 
 /// Captures a call that is expected to do what was `seen`. The user's code runs once, unless CUDA

@@ -166,6 +166,10 @@ Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::Tenso
       refuse("is compiled and needs gradients",
              "Wrap the whole step, with its backward pass, instead of the compiled module.");
     }
+    plain_ &= std::string_view(typeid(node).name()).find("generated") != std::string_view::npos ||
+              node.name().ends_with("CopySlices") || node.name().ends_with("CopyBackwards");
+    plain_ &=
+        node.pre_hooks().empty() && node.post_hooks().empty() && node.tensor_pre_hooks().empty();
     for (size_t i = 0; i < node.num_outputs(); ++i) {
       const Node* next = node.next_edge(i).function.get();
       if (!input_of.contains(next) && leaf_of(next) == nullptr) continue;

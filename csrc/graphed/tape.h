@@ -59,6 +59,9 @@ class Tape {
                             const Stamps& stamps) const;
 
   [[nodiscard]] const std::vector<size_t>& differentiable() const { return differentiable_; }
+  /// Whether all its nodes are torch's own and have no hooks, so that it reads only what they
+  /// saved.
+  [[nodiscard]] bool is_plain() const { return plain_; }
   /// The places, among the differentiable outputs, of those that went into another.
   [[nodiscard]] const std::vector<size_t>& inner_outputs() const { return inner_outputs_; }
   [[nodiscard]] const std::vector<Exit>& exits() const { return exits_; }
@@ -84,6 +87,7 @@ class Tape {
 
   std::vector<size_t> differentiable_;
   torch::autograd::edge_list roots_;
+  bool plain_ = true;
   std::vector<size_t> inner_outputs_;
   std::vector<Exit> exits_;
   std::vector<Crossing> crossings_;

@@ -28,6 +28,7 @@ class PythonFollower : public Follower {
   void enter_backward() override;
   void leave_backward() override;
   void unlocked(c10::function_ref<void()> work) override;
+  bool tolerates_uncached_casts() override { return for_wrapper_ && !compiled_; }
   void finish() override;
 
   [[nodiscard]] bool ran_code() const override { return ran_code_; }

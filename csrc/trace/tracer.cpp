@@ -22,6 +22,8 @@ struct Tracer::Context : at::ObserverContext {
   Operator record;
   bool on_gpu = false;
   bool writes = false;
+  uint64_t sequence_number = at::sequence_number::peek();
+  std::vector<WeakStorage> results;  ///< At any depth.
 
   /// This thread's outermost operator, and how many backward steps it is inside.
   static inline thread_local Context* open = nullptr;
@@ -177,11 +179,15 @@ void Tracer::on_end(const at::RecordFunction& event, at::ObserverContext* opaque
 }
 
 void Tracer::note_backward_node(const at::RecordFunction& event) {
+  // A leaf's node has no number, and the root of a pass has one from another count. Both belong
+  // with the node before them.
+  const bool numbered =
+      event.seqNr() >= 0 && !std::string_view(event.name()).ends_with("GraphRoot");
+  if (on_backward_node && numbered) on_backward_node(event.seqNr());
   const bool kept = torch::autograd::get_current_graph_task_keep_graph();
   const std::lock_guard lock(mutex_);
   trace_.ran_backward = true;
-  // A leaf's node has no number of its own, and belongs with the node that fed it.
-  if (event.seqNr() < 0) return;
+  if (!numbered) return;
   if (!kept) trace_.spent_nodes.insert(event.seqNr());
   const auto after = trace_.modules.upper_bound(event.seqNr());
   backward_module_ = after == trace_.modules.begin() ? "" : std::prev(after)->second;
@@ -287,6 +293,18 @@ void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effe
   if (writes) accesses.push_back({extent.begin, extent.end, Use::Write});
 }
 
+void Tracer::note_births(const Context& context) {
+  for (const WeakStorage& storage : context.results) {
+    const auto is_its_block = [&](const Access& access) {
+      return access.use == Use::Allocate &&
+             access.begin == address(storage_data(*storage._unsafe_get_target()));
+    };
+    if (!storage.expired() && std::ranges::any_of(context.record.accesses, is_its_block)) {
+      trace_.births.emplace_back(context.sequence_number, storage);
+    }
+  }
+}
+
 void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
   Operator& record = context.outermost->record;
@@ -297,6 +315,8 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
       if (!is_plain(*tensor.unsafeGetTensorImpl())) return;
       result_on_cpu |= tensor.is_cpu();
       context.outermost->on_gpu |= tensor.is_cuda();
+      if (probe_ != nullptr)
+        context.outermost->results.push_back(tensor.storage().getWeakStorageImpl());
       // An `out` argument may have been resized.
       if (facts.mutates) note_tensor(context, tensor, Effect::Overwrites);
       const std::lock_guard lock(mutex_);
@@ -324,6 +344,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   // Work on the CPU may overlap another thread's on the GPU, whose nodes are not its own.
   if (!context.on_gpu && record.understood) return;
   const std::lock_guard lock(mutex_);
+  note_births(context);
   if (context.writes || !record.understood) ++trace_.launches;
   if (!trace_.operators.empty() && record.first_node < trace_.operators.back().end_node) {
     record.understood = false;
@@ -338,7 +359,10 @@ Tracing::Tracing(Frontend* frontend, Probe* probe, bool share_casts)
       cached_casts_(at::autocast::is_autocast_cache_enabled()) {
   // All threads share the cache, and none must pick up a cast that a capture has yet to run. Only
   // gradients depend on which uses of a weight share a cast.
-  if (!c10::GradMode::is_enabled() || !share_casts) at::autocast::set_autocast_cache_enabled(false);
+  if ((!c10::GradMode::is_enabled() || !share_casts) &&
+      (frontend == nullptr || frontend->tolerates_uncached_casts())) {
+    at::autocast::set_autocast_cache_enabled(false);
+  }
   drop_autocast_casts(frontend);
   tracer_->self_ = tracer_;
   guard_.emplace(compat::tracer_kind(), tracer_);

@@ -42,6 +42,9 @@ class Probe {
 /// The module that was running when autograd reached each sequence number.
 using ModulesBySequence = std::map<uint64_t, std::string>;
 
+/// Storage that operators allocated, in order, with autograd's sequence number when each began.
+using Births = std::vector<std::pair<uint64_t, WeakStorage>>;
+
 /// What a call did.
 struct Trace {
   std::vector<Operator> operators;
@@ -57,6 +60,7 @@ struct Trace {
   bool rnn_dropout = false;
   std::unordered_set<uint64_t> spent_nodes;  ///< Autograd nodes that a backward pass has freed.
   ModulesBySequence modules;
+  Births births;  ///< Only in a capture.
 };
 
 /// Observes the operators of one call, on its thread and on autograd's. Read `trace()` and
@@ -70,6 +74,9 @@ class Tracer : public c10::DebugInfoBase {
   Trace& trace() { return trace_; }
   Footprint& footprint() { return footprint_; }
   Allocations& allocations() { return allocations_; }
+
+  /// Called with the sequence number of each autograd node that is about to run.
+  std::function<void(uint64_t)> on_backward_node;
 
   /// Notes why the call cannot be captured, with the module and line if the reason has none.
   void object(Reason reason, bool firm = true);
@@ -87,6 +94,7 @@ class Tracer : public c10::DebugInfoBase {
   void note_arguments(Context& context, const at::RecordFunction& event);
   void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
   void object_to_transfers(const OperatorFacts& facts, const at::RecordFunction& event);
+  void note_births(const Context& context);
   void note_backward_node(const at::RecordFunction& event);
   std::string module();
 
