@@ -103,7 +103,7 @@ def test_the_stub_declares_exactly_the_public_names_of_the_bindings():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, node in declared(STUB).items() if isinstance(node, ast.ClassDef)]
+    "name", sorted(name for name, node in declared(STUB).items() if isinstance(node, ast.ClassDef))
 )
 def test_the_stub_declares_exactly_the_public_members_of_a_bound_class(name):
     cls = getattr(cg._C, name)

@@ -98,6 +98,10 @@ class Knowledge:
         self.wide_types = wide
         return grown
 
+    def is_uncompiled(self) -> bool:
+        """Whether calls have been followed, and none has run compiled code."""
+        return self.follows > 0 and not self.compiled
+
     def ran(self, file: str, name: str) -> bool:
         """Whether a function of torch's has run. `file` is the start of its path inside torch."""
         start = _code.TORCH_FOLDER + file

@@ -17,6 +17,9 @@ from ._state import Passage, State
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
 _CALL, _FORWARD = "_compiled_call_impl", "forward"
 
+# A piece in which nothing could be replayed is left alone for this many calls.
+_REST = 64
+
 _doors_lock = threading.RLock()
 
 
@@ -57,7 +60,8 @@ class Site:
         self._runs_hooks = hooks
         self._called: list[tuple[weakref.ref[Module], str]] = []
         self._called_names: set[str] = set()
-        self._segments: dict[tuple[int, str], Callable[..., Any]] = {}
+        self._segments: dict[tuple[int, str], tuple[Callable[..., Any], Site]] = {}
+        self._rest = 0
 
     def state(self, arguments: list[object]) -> State:
         return State(self.knowledge, self._target, arguments, self.prefix)
@@ -90,14 +94,16 @@ class Site:
                 door = attributes.get(key)
                 if door is not None and (type(door) is not Door or thread in door.callees):
                     continue
-                callee = self._segments.get((id(module), key)) or self._segment(module, name, key)
-                segments[id(module), key] = callee
-                if _C._is_too_small(callee):
+                known = self._segments.get((id(module), key))
+                callee, site = segments[id(module), key] = known or self._segment(module, name, key)
+                site._rest -= 1
+                if _C._is_too_small(callee) or (site._rest >= 0 and not _C._has_replayed(callee)):
                     continue
                 door = attributes[key] = door or Door(_bare(module, key))
                 door.callees[thread] = callee
                 opened.append((attributes, key, door))
         self._segments = segments
+        self._rest = 0 if opened else _REST
         return opened
 
     def close_doors(self, opened: OpenDoors) -> None:
@@ -108,11 +114,11 @@ class Site:
                 if not door.callees and attributes.get(key) is door:
                     del attributes[key]
 
-    def _segment(self, module: Module, name: str, key: str) -> Callable[..., Any]:
+    def _segment(self, module: Module, name: str, key: str) -> tuple[Callable[..., Any], "Site"]:
         target = _bare(module, key)
         site = Site(self._engine, target, module, name, hooks=key == _CALL)
         label = name or ("" if module is self.module else type(module).__name__)
-        return self._engine.callee(target, site, label)
+        return self._engine.callee(target, site, label), site
 
     def _pieces(self) -> Iterator[tuple[Module, str, str]]:
         module = self.module

@@ -267,7 +267,8 @@ class State:
         # Compiled code has inlined more than can be found, so a module and its config count whole.
         inlined = is_module and self._knowledge.compiled
         names = None if wide or inlined else self._names_on(cls, attributes)
-        self._place(*((THREAD_DICT, value) if per_thread else (DICT, attributes)), names, path)
+        kind, holder = (THREAD_DICT, value) if per_thread else (DICT, attributes)
+        self._place(kind, holder, names, path)
         self._reach_attributes(attributes, names, path, wide, all_wide=inlined)
 
     def _names_on(self, cls: type, attributes: dict[str, Any]) -> set[str]:

@@ -9,7 +9,8 @@ namespace cudagraph_ext::detail {
 namespace {
 
 constexpr size_t kOperators = 48;
-constexpr size_t kLeastBudget = size_t{8} << 20;
+constexpr size_t kLargestScratch = size_t{1} << 20;  ///< Larger ones would split large blocks.
+constexpr size_t kLeastBudget = size_t{4} << 20;
 constexpr size_t kMostBudget = size_t{64} << 20;
 constexpr size_t kBudgetShare = 32;  ///< Between those, the budget is this part of the peak.
 
@@ -35,7 +36,7 @@ void Quarantine::hold(const c10::IValue& value) {
 void Quarantine::hold_scratch(const Operator& record) {
   for (const Access& access : record.accesses) {
     const size_t bytes = access.end - access.begin;
-    if (access.use != Use::Allocate || bytes > budget()) continue;
+    if (access.use != Use::Allocate || bytes > kLargestScratch) continue;
     if (allocations_.find(access.begin).bytes() > 0) continue;
     const c10::Storage plug(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
                             c10::cuda::CUDACachingAllocator::get());

@@ -119,6 +119,8 @@ std::shared_ptr<Site> Wrapper::add_segment(std::string module) {
   return site;
 }
 
+bool Wrapper::has_replayed(const Site& site) { return site.replays > 0; }
+
 bool Wrapper::is_too_small(const Site& site) { return site.too_small; }
 
 std::vector<std::shared_ptr<Site>> Wrapper::sites() const {

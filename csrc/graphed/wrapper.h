@@ -31,6 +31,7 @@ class Wrapper {
   void call_segment(Site& site, Call& call);
   /// Whether a segment has proved too small to gain anything.
   [[nodiscard]] static bool is_too_small(const Site& site);
+  [[nodiscard]] static bool has_replayed(const Site& site);
 
   [[nodiscard]] std::vector<std::shared_ptr<Graph>> graphs() const;
   [[nodiscard]] Report explain() const;

@@ -81,9 +81,10 @@ py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object targe
   return self;
 }
 
-bool is_too_small(py::handle callee) {
+template <auto Question>
+bool ask_segment(py::handle callee) {
   const std::shared_ptr<Site>& segment = to_callee(callee).fields->segment;
-  return segment && Wrapper::is_too_small(*segment);
+  return segment && Question(*segment);
 }
 
 GraphedOptions to_options(std::optional<std::string> name, int64_t warmup, bool strict,
@@ -126,7 +127,8 @@ void bind_wrapper(py::module_& module) {
       .def("explain", explain)
       .def("freeze", &Wrapper::freeze)
       .def("reset", &Wrapper::reset);
-  module.def("_is_too_small", is_too_small);
+  module.def("_is_too_small", ask_segment<Wrapper::is_too_small>);
+  module.def("_has_replayed", ask_segment<Wrapper::has_replayed>);
   frontend_factory() = [] { return std::make_unique<PythonFollower>(py::handle(Py_None)); };
 }
 

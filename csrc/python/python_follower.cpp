@@ -57,7 +57,7 @@ PythonFollower::PythonFollower(py::handle site) : for_wrapper_(!site.is_none()) 
   found->root = for_wrapper_ ? py::object(site.attr("module")) : py::none();
   if (for_wrapper_) {
     prefix_ = site.attr("prefix").cast<std::string>();
-    compiled_ = site.attr("knowledge").attr("compiled").cast<bool>();
+    known_uncompiled_ = site.attr("knowledge").attr("is_uncompiled")().cast<bool>();
     found->token = site.attr("knowledge").attr("begin")();
   }
   found_ = std::move(found);

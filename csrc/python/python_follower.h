@@ -28,7 +28,7 @@ class PythonFollower : public Follower {
   void enter_backward() override;
   void leave_backward() override;
   void unlocked(c10::function_ref<void()> work) override;
-  bool tolerates_uncached_casts() override { return for_wrapper_ && !compiled_; }
+  bool tolerates_uncached_casts() override { return known_uncompiled_; }
   void finish() override;
 
   [[nodiscard]] bool ran_code() const override { return ran_code_; }
@@ -93,6 +93,7 @@ class PythonFollower : public Follower {
   bool asked_ = false;
   bool checkpointing_ = false;
   bool compiled_ = false;
+  bool known_uncompiled_ = false;
 };
 
 }  // namespace cudagraph_ext::detail
