@@ -31,7 +31,7 @@ Program::~Program() {
   [[maybe_unused]] const Outputs dropped = std::move(outputs);
 }
 
-void Program::learn(const Recording& recording) {
+void Program::learn_versions(const Recording& recording) {
   std::unordered_set<const void*> bumped;
   for (const OutsideTensor& guard : recording.outside.tensors) {
     if (guard.tensor.expired()) continue;
@@ -40,6 +40,9 @@ void Program::learn(const Recording& recording) {
     set_version(*guard.tensor._unsafe_get_target(), guard.version);
     version_bumps_.emplace_back(guard.tensor, bumps);
   }
+}
+
+void Program::learn_writes(const Recording& recording) {
   const auto& storages = recording.outside.storages;
   if (std::ranges::none_of(storages, &OutsideStorage::written) &&
       std::ranges::none_of(inputs.spans(), &Inputs::Span::written)) {

@@ -21,8 +21,9 @@ struct Program {
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
-  /// Notes which outside memory the recording writes, and undoes the capture's version counting.
-  void learn(const Recording& recording);
+  /// Notes how the call moves outside tensors' versions on, and undoes that for the capture.
+  void learn_versions(const Recording& recording);
+  void learn_writes(const Recording& recording);
   /// Whether an input shares memory with an outside tensor, and one of them is written. The graph
   /// works on a copy of the input, so neither would see the other change.
   [[nodiscard]] bool entangled(at::TensorList tensors) const;

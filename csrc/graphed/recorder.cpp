@@ -218,7 +218,9 @@ class Recorder {
     program.inputs.settle(staged_, tracer().footprint(), is_opaque(*recording));
     recording->results = program.outputs.reads();
     if (out_.tape) out_.tape->cut();
-    program.learn(*recording);
+    // A tape shows its own versions while it runs, so their difference says nothing.
+    if (!backward_) program.learn_versions(*recording);
+    program.learn_writes(*recording);
     if (program.entangled(call_.inputs)) {
       return repeat(Reason{"", "is given a tensor that it also holds, and changes it in place", "",
                            "Pass a clone, or use the tensor through one name only."});
