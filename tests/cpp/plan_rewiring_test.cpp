@@ -164,7 +164,7 @@ TEST(Rewiring, LeavesAChainAndAnEmptyGraphAlone) {
 
 TEST(Rewiring, DoesNotForkForLessThanTheEdgesCost) {
   const Trace trace = branches(2, 0);
-  EXPECT_FALSE(plan_lanes(trace.graph()));
+  EXPECT_FALSE(plan_lanes(trace.graph(), {.cross_edge_us = 1.0}));
   EXPECT_TRUE(plan_lanes(trace.graph(), {.cross_edge_us = 0.1}));
 }
 
