@@ -1,6 +1,7 @@
 #include "script_call.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/class_type.h>
 #include <c10/util/Exception.h>
 
 #include <algorithm>

@@ -4,6 +4,7 @@
 // difference is detected from the headers rather than from a version number.
 
 #include <c10/util/ThreadLocalDebugInfo.h>
+#include <c10/util/intrusive_ptr.h>
 #include <torch/csrc/autograd/edge.h>
 
 #include <memory>
