@@ -31,8 +31,9 @@ def tokens(rows=2, length=8):
 def opened(output):
     """The output's type and fields, with a cache replaced by its tensors."""
     fields = dict(output)
-    if cache := fields.get("past_key_values"):
-        fields["past_key_values"] = type(cache), [(c.keys, c.values) for c in cache.layers]
+    for name, cache in output.items():
+        if hasattr(cache, "layers"):  # Releases differ in what they call its field.
+            fields[name] = type(cache), [(c.keys, c.values) for c in cache.layers]
     return type(output), fields
 
 
