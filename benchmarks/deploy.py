@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torchvision
 from torch import nn
+from torch.jit._script import script  # Torch 2.16 has no torch.jit.script.
 
 import torch_cudagraph_ext as cg
 
@@ -62,9 +63,9 @@ def export(name: str, folder: Path) -> None:
             program = torch.export.export(model.cuda(), (example,))
             torch._inductor.aoti_compile_and_package(program, package_path=str(files[0]))
     else:
-        plain = torch.jit.script(model)
-        torch.jit.save(plain, files[0])
-        torch.jit.save(cg.script(plain), files[1])
+        plain = script(model)
+        plain.save(files[0])
+        cg.script(plain).save(files[1])
 
 
 def measure(name: str, folder: Path, program: Path, rounds: int) -> dict[str, Any]:

@@ -35,8 +35,13 @@ def read(page):
     return page.read_text(encoding="utf-8")
 
 
-def pages_with(content):
-    return [pytest.param(page, id=page.name) for page in PAGES if content(read(page))]
+def pages_with(content, marks=lambda text: ()):
+    chosen = [page for page in PAGES if content(read(page))]
+    return [pytest.param(page, id=page.name, marks=marks(read(page))) for page in chosen]
+
+
+def gpu_if_named(text):
+    return [pytest.mark.gpu] if re.search(r"\bcuda\b", script(text)) else []
 
 
 def test_a_script_keeps_line_numbers_and_leaves_out_fragments_and_other_languages():
@@ -51,8 +56,7 @@ def test_every_sample_compiles(page):
         compile("\n" * before + code, str(page), "exec")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("page", pages_with(script))
+@pytest.mark.parametrize("page", pages_with(script, marks=gpu_if_named))
 def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     # From a file, because TorchScript reads the source of what it compiles.
     file = tmp_path / f"{page.stem}_samples.py"

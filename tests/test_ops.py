@@ -1,9 +1,8 @@
 """torch.ops.cudagraph_ext, from Python, from TorchScript and under torch.compile."""
 
-import io
-
 import pytest
 import torch
+import torchscript
 from graph_samples import Counters, cluster_probe, priorities, require_clusters, zeros
 from programs import assert_same_bits, batches, mlp
 
@@ -87,7 +86,7 @@ def test_an_unknown_mode_is_an_error_that_lists_the_modes():
 
 
 def test_torchscript_keeps_operators_that_return_nothing():
-    graph = torch.jit.script(accumulate).graph.copy()
+    graph = torchscript.script(accumulate).graph.copy()
     torch._C._jit_pass_dce(graph)
     for op in ("capture_begin", "region_begin", "region_end", "set_enabled", "replay"):
         assert f"cudagraph_ext::{op}(" in str(graph)
@@ -115,9 +114,9 @@ def test_compiled_code_breaks_its_graph_at_an_operator():
 @gpu
 @pytest.mark.parametrize("form", ["python", "script", "saved"])
 def test_a_graph_is_captured_toggled_and_replayed(form, name):
-    function = accumulate if form == "python" else torch.jit.script(accumulate)
+    function = accumulate if form == "python" else torchscript.script(accumulate)
     if form == "saved":
-        function = torch.jit.load(io.BytesIO(function.save_to_buffer()))
+        function = torchscript.reloaded(function)
     a, b = zeros(), zeros()
     assert function(name, a, b) == [True, False]
     assert (a.item(), b.item()) == (6, 2 + 5)

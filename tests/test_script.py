@@ -2,16 +2,17 @@
 
 import copy
 import gc
-import io
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
+import torchscript
 from programs import DEVICE, ON_GPU, WIDTH, assert_same_bits, batches, convnet, mlp, randn
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torchscript import reloaded
 
 import torch_cudagraph_ext as cg
 
@@ -26,10 +27,6 @@ VERSION_1_FIELDS = (
 
 # Enough calls to settle the executor and capture.
 SETTLE = 8
-
-
-def reloaded(module, **options):
-    return torch.jit.load(io.BytesIO(module.save_to_buffer()), **options)
 
 
 def saved_options(module):
@@ -58,7 +55,7 @@ def assert_agree(fast, plain, make_arguments=lambda: batches(1), *, replayed=Tru
 def pair(model, **options):
     """The model through cg.script and a file, and a plain scripted copy of it."""
     model = model.to(DEVICE).eval()
-    return reloaded(cg.script(model, **options)), reloaded(torch.jit.script(model))
+    return reloaded(cg.script(model, **options)), reloaded(torchscript.script(model))
 
 
 class Scores(NamedTuple):
@@ -148,12 +145,12 @@ def test_every_form_of_a_model_gives_its_plain_results(form):
     model = convnet().eval()
     source = {
         "eager": lambda: model,
-        "scripted": lambda: torch.jit.script(model),
-        "traced": lambda: torch.jit.trace(model, randn(2, 3, 8, 8)),
-        "frozen": lambda: torch.jit.freeze(torch.jit.script(model)),
+        "scripted": lambda: torchscript.script(model),
+        "traced": lambda: torchscript.trace(model, randn(2, 3, 8, 8)),
+        "frozen": lambda: torchscript.freeze(torchscript.script(model)),
         "scripted by us": lambda: cg.script(model, name="first"),
     }[form]()
-    plain = torch.jit.script(source if form in ("traced", "frozen") else model)
+    plain = torchscript.script(source if form in ("traced", "frozen") else model)
     for fast in (cg.script(source), reloaded(cg.script(source))):
         assert_agree(fast, plain, lambda: [randn(2, 3, 8, 8)])
 
@@ -180,7 +177,7 @@ def test_weights_are_shared_stored_once_and_keep_their_keys():
 
 
 def test_the_original_and_others_of_its_class_stay_plain():
-    original, sibling = torch.jit.script(mlp()), torch.jit.script(mlp())
+    original, sibling = torchscript.script(mlp()), torchscript.script(mlp())
     fast = cg.script(original)
     original(*batches(1)), sibling(*batches(1))
     assert cg.explain(fast).calls == 0
@@ -190,7 +187,7 @@ def test_the_original_and_others_of_its_class_stay_plain():
 def test_loading_weights_moving_and_switching_modes_are_seen():
     model = convnet().eval()
     fast = reloaded(cg.script(model), map_location="cpu").to(DEVICE)
-    plain = reloaded(torch.jit.script(model))
+    plain = reloaded(torchscript.script(model))
     other = convnet().state_dict()
     changes = [
         lambda m: m,
@@ -234,16 +231,12 @@ def test_a_call_that_cannot_be_captured_runs_eagerly_with_a_reason(flag, cause, 
 
 
 def test_a_call_that_changes_a_list_among_its_arguments_runs_eagerly():
-    class Caller(nn.Module):
-        def __init__(self, child):
-            super().__init__()
-            self.child = child
-
+    class Caller(Parent):
         def forward(self, x):
             xs = [x]
             return self.child(xs), len(xs)
 
-    caller = torch.jit.script(Caller(cg.script(Appending())))
+    caller = torchscript.script(Caller(cg.script(Appending())))
     assert [caller(x)[1] for x in batches(SETTLE)] == [2] * SETTLE
     assert cg.explain(caller.child).replays == 0
 
@@ -295,8 +288,8 @@ def test_gradients_equal_the_plain_modules():
 def test_it_works_as_the_child_of_a_scripted_or_traced_module():
     model = mlp()
     x = randn(4, WIDTH)
-    scripted = torch.jit.script(Parent(cg.script(model)))
-    traced = torch.jit.trace(Parent(cg.script(model)), x)
+    scripted = torchscript.script(Parent(cg.script(model)))
+    traced = torchscript.trace(Parent(cg.script(model)), x)
     for parent in map(reloaded, (scripted, traced)):
         for x in batches(SETTLE):
             torch.testing.assert_close(parent(x), model(x).flip(0))
@@ -344,7 +337,7 @@ def test_every_option_survives_a_file():
 
 
 def test_a_file_of_version_1_still_opens():
-    fast = torch.jit.load(VERSION_1, map_location=DEVICE)
+    fast = torchscript.load(VERSION_1, map_location=DEVICE)
     for _ in range(SETTLE):
         y = fast(torch.ones(1, 4, device=DEVICE))
     assert y.tolist() == [[6.5, 22.5]]
@@ -376,11 +369,11 @@ def test_a_newer_or_damaged_file_gets_a_clear_error(old, new, message, tmp_path)
             data = source.read(name)
             changed.writestr(name, data.replace(old, new) if name.endswith("/data.pkl") else data)
     with pytest.raises(RuntimeError, match=message):
-        torch.jit.load(path)
+        torchscript.load(path)
 
 
 def test_freezing_afterwards_says_to_freeze_first():
-    frozen = torch.jit.freeze(cg.script(mlp().eval()))
+    frozen = torchscript.freeze(cg.script(mlp().eval()))
     with pytest.raises(RuntimeError, match="Freeze it first"):
         frozen(*batches(1))
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchscript
 from programs import CALLS, WIDTH, TwoBlocks, batches, compare, mlp, randn
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -9,10 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_cudagraph_ext as cg
 
-pytestmark = [
-    pytest.mark.usefixtures("no_grad"),
-    pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning"),
-]
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def compare_inside(use):
@@ -116,7 +114,7 @@ def test_a_wrapper_inside_export_steps_aside():
 
 def test_a_wrapper_inside_jit_trace_steps_aside():
     def use(fast, inputs):
-        traced = torch.jit.trace(nn.Sequential(fast), inputs[0], check_trace=False)
+        traced = torchscript.trace(nn.Sequential(fast), inputs[0], check_trace=False)
         return [traced(inputs[1])]
 
     compare_inside(use)
@@ -249,7 +247,7 @@ def test_a_target_that_makes_its_own_graphs_is_left_to_do_so():
 
 def test_a_scripted_target_sees_a_replaced_weight_and_a_changed_attribute():
     def prepare(model):
-        scripted = torch.jit.script(model)
+        scripted = torchscript.script(model)
         return scripted, scripted
 
     # The optimizer fuses after a few calls of a class, which may fall in either run.
@@ -259,7 +257,7 @@ def test_a_scripted_target_sees_a_replaced_weight_and_a_changed_attribute():
 
 def test_a_traced_target_is_replayed_once_its_executor_has_settled():
     def program(wrap):
-        fast = wrap(torch.jit.trace(mlp(), randn(4, WIDTH), check_trace=False))
+        fast = wrap(torchscript.trace(mlp(), randn(4, WIDTH), check_trace=False))
         return [fast(x) for x in batches(2 * CALLS)]
 
     compare(program)
@@ -277,7 +275,7 @@ class Counting(TwoBlocks):
 
 def test_a_scripted_target_that_counts_its_calls_counts_them_all():
     def program(wrap):
-        scripted = torch.jit.script(Counting())
+        scripted = torchscript.script(Counting())
         fast = wrap(scripted)
         return [fast(x) for x in batches(2 * CALLS)], scripted.count
 

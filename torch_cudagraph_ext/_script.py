@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch.jit._recursive import wrap_cpp_module
+from torch.jit._script import script as compile_module  # Torch 2.16 has no torch.jit.script.
 
 from . import _C
 from ._wrapper import Options, Rule
@@ -25,7 +26,7 @@ def script(
 
     ``model`` is a scriptable module, or a scripted, traced or frozen one. The result shares its
     weights and has the same ``state_dict()`` keys, attributes, methods and ``forward`` signature.
-    ``torch.jit.save`` stores the options, which are those of ``graphed``, and no graph: the model
+    Its ``save()`` stores the options, which are those of ``graphed``, and no graph: the model
     captures again where it is loaded, which needs this package or its C++ library.
 
     Warm-up lasts until TorchScript's executor has settled, four calls by default, even if
@@ -36,7 +37,7 @@ def script(
             f"cg.script takes an nn.Module, but got {type(model).__name__}. "
             "Call a function from a module's forward, and script that module."
         )
-    scripted: Any = torch.jit.script(model)
+    scripted: Any = compile_module(model)
     options = Options.of(
         name=name,
         warmup=warmup,

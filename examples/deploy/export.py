@@ -7,7 +7,6 @@ python examples/deploy/export.py transformer.pt --model transformer
 import argparse
 from pathlib import Path
 
-import torch
 import torchvision
 from torch import nn
 
@@ -28,7 +27,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     model = models[arguments.model]().eval()  # Load your trained weights here.
-    torch.jit.save(cg.script(model, name=arguments.model), arguments.path)
+    cg.script(model, name=arguments.model).save(arguments.path)
     print(f"Saved {arguments.path}")
 
 
