@@ -1,5 +1,7 @@
 """What every test may rely on: the gpu marker, deterministic kernels, and restored settings."""
 
+import dataclasses
+import gc
 import os
 
 import pytest
@@ -8,20 +10,6 @@ import torch
 import torch_cudagraph_ext as cg
 
 pytest.register_assert_rewrite("programs")
-
-OPTION_FIELDS = (
-    "enable_cuda_graphs",
-    "enable_stream_capture",
-    "enable_memory_pooling",
-    "enable_error_checking",
-    "enable_synchronous_execution",
-    "log_kernel_launches",
-    "default_stream_priority",
-    "enable_unified_memory",
-    "enable_multi_device",
-    "device_selection_strategy",
-    "preferred_device_id",
-)
 
 
 def pytest_configure(config):
@@ -54,10 +42,17 @@ def restored_settings():
     if torch.are_deterministic_algorithms_enabled() != deterministic:
         torch.use_deterministic_algorithms(deterministic)
     torch.set_float32_matmul_precision(precision)
-    cg.configure(**{field: getattr(options, field) for field in OPTION_FIELDS})
+    cg.configure(**dataclasses.asdict(options))
 
 
 @pytest.fixture
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,5 +1,6 @@
 """Small graphs and kernels for the tests of `Graph`, and the driver's own view of them."""
 
+import contextlib
 import ctypes
 import functools
 from types import SimpleNamespace
@@ -155,3 +156,13 @@ def executable_flags(graph):
 def priorities(nodes):
     kernels = [node for node in nodes if node.kind == "kernel"]
     return [node.attribute(cg.AttributeKind.PRIORITY).int_value for node in kernels]
+
+
+@contextlib.contextmanager
+def scrambled():
+    """Makes overlap choose the most reordered order that it allows."""
+    cg._C._scramble_overlap(True)
+    try:
+        yield
+    finally:
+        cg._C._scramble_overlap(False)

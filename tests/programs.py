@@ -123,13 +123,13 @@ class Wrap:
         return "\n".join(str(cg.explain(wrapper)) for wrapper in self.wrappers)
 
 
-def seed_everything(seed=0):
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
+def seed_everything():
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
 
 
-def compare(program, *, replayed="whole", at_least=1, seed=0, **options):
+def compare(program, *, replayed="whole", at_least=1, **options):
     """Runs `program` twice, compares what it returns, and returns the wrapped run's `Wrap`.
 
     `replayed` is what every wrapper must have done on a GPU, in `at_least` calls:
@@ -138,11 +138,11 @@ def compare(program, *, replayed="whole", at_least=1, seed=0, **options):
     `options` go to `cg.graphed`. `FallbackWarning` is silenced.
     """
     assert replayed in ("whole", "segments", "somehow", "never", None)
-    seed_everything(seed)
+    seed_everything()
     expected = program(Wrap(False, options))
     assert expected is not None, "the program returns nothing to compare"
     wrap = Wrap(True, options)
-    seed_everything(seed)
+    seed_everything()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cg.FallbackWarning)
@@ -205,21 +205,38 @@ class TwoBlocks(nn.Module):
         return self.second(self.between(self.first(x)))
 
 
+class Reads(TwoBlocks):
+    """Reads a value from the GPU between its blocks, so that it runs as segments."""
+
+    def between(self, hidden):
+        return hidden / hidden.abs().max().item()
+
+
+TINY_SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+
+
 def tiny_llama():
     """Has 64 tokens."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, eos_token_id=None)
+    config = LlamaConfig(
+        **TINY_SIZES, num_attention_heads=4, num_key_value_heads=2, eos_token_id=None
+    )
     return LlamaForCausalLM(config).to(DEVICE).eval()
 
 
-def tiny_bert(**config):
+def tiny_bert():
     """Has 64 tokens."""
     from transformers import BertConfig, BertModel
 
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    return BertModel(BertConfig(**sizes, num_attention_heads=4, **config)).to(DEVICE).eval()
+    return BertModel(BertConfig(**TINY_SIZES, num_attention_heads=4)).to(DEVICE).eval()
+
+
+def reserved():
+    """Bytes of GPU memory that torch holds once its cache is emptied."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
 
 def run_in_fresh_process(function, *arguments, timeout=120, env=None):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from graph_samples import Counters, capture, captured_net, driver, kernel, libcuda, zeros
-from programs import assert_same_bits, run_in_fresh_process
+from programs import assert_same_bits, reserved, run_in_fresh_process
 
 import torch_cudagraph_ext as cg
 
@@ -146,19 +146,15 @@ def test_a_pool_handle_of_torchs_is_used():
 
 @pytest.mark.parametrize("reset", [True, False], ids=["reset", "deleted"])
 def test_a_graph_gives_its_memory_back(reset):
-    def reserved():
-        gc.collect()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
-
     graph = capture(lambda: torch.ones(2**24, device="cuda"))
     graph.replay()
+    gc.collect()
     held = reserved()
     if reset:
         graph.reset()
     else:
         del graph
+    gc.collect()
     assert held - reserved() >= 2**26
 
 

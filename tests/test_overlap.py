@@ -1,6 +1,5 @@
 """Overlap changes when kernels run, and never what they compute."""
 
-import contextlib
 import functools
 import gc
 from datetime import timedelta
@@ -8,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from graph_samples import zeros
+from graph_samples import scrambled, zeros
 from programs import DEVICE, WIDTH, assert_same_bits, compare, mlp, randn, run_in_fresh_process
 from torch import nn
 
@@ -240,15 +239,6 @@ def wrapped(call, inputs):
     yield from map(fast, inputs)
     report = cg.explain(fast)
     assert not report.reasons and report.replays >= len(inputs) - 3 * WARMUP, str(report)
-
-
-@contextlib.contextmanager
-def scrambled():
-    cg._C._scramble_overlap(True)
-    try:
-        yield
-    finally:
-        cg._C._scramble_overlap(False)
 
 
 @torch.no_grad()

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from graph_samples import capture, priorities, zeros
-from test_overlap import scrambled
+from graph_samples import capture, priorities, scrambled, zeros
 
 import torch_cudagraph_ext as cg
 

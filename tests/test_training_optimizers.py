@@ -1,7 +1,6 @@
 """`cg.capturable`, apart from any wrapper."""
 
 import copy
-import gc
 import io
 import pickle
 import weakref
@@ -11,11 +10,9 @@ import torch
 from programs import DEVICE, ON_GPU, WIDTH, assert_same_bits, batches, convnet, mlp, randn
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from training_programs import fit, images, loss_of, sgd
+from training_programs import KINDS, fit, images, loss_of, sgd
 
 import torch_cudagraph_ext as cg
-
-KINDS = ["Adadelta", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
 
 
 def make(kind, model):
@@ -222,14 +219,11 @@ def test_a_pickle_names_nothing_private():
     assert b"._capturable" not in pickle.dumps(cg.capturable(sgd(mlp())))
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_a_dropped_optimizer_is_freed_without_the_collector():
     cg.capturable(sgd(mlp()))  # torch's imports on first use leave cycles of their own.
-    gc.disable()
-    try:
-        dropped = weakref.ref(cg.capturable(sgd(mlp())))
-        assert dropped() is None
-    finally:
-        gc.enable()
+    dropped = weakref.ref(cg.capturable(sgd(mlp())))
+    assert dropped() is None
 
 
 def test_adam_takes_complex_parameters_without_fusing():

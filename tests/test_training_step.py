@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from training_programs import (
+    KINDS,
     STEPS,
     Calls,
     fit,
@@ -29,10 +30,7 @@ def adam(model):
     return cg.capturable(optim.AdamW(model.parameters(), lr=0.01))
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["Adadelta", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"],
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_capturable_optimizer_follows_its_schedule_in_one_graph(kind):
     def program(wrap):
         model = mlp()

@@ -9,10 +9,12 @@ import torch
 from programs import (
     DEVICE,
     WIDTH,
+    Reads,
     TwoBlocks,
     assert_same_bits,
     batches,
     mlp,
+    reserved,
     run_in_fresh_process,
 )
 
@@ -27,11 +29,6 @@ pytestmark = [
 ROWS = 50_000
 
 
-class Reads(TwoBlocks):
-    def between(self, hidden):
-        return hidden / hidden.abs().max().item()
-
-
 class Owner(TwoBlocks):
     """Holds a wrapper of its own method, which is a reference cycle."""
 
@@ -43,23 +40,10 @@ class Owner(TwoBlocks):
         return self.fast(x)
 
 
-def reserved():
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved()
-
-
 def warmed(fast, rows=4, calls=14):
     for x in batches(calls, rows=rows):
         fast(x)
     return fast
-
-
-@pytest.fixture
-def no_collector():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 @pytest.mark.gpu

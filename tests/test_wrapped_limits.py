@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import CALLS, SEGMENT_CALLS, WIDTH, TwoBlocks, batches, compare, mlp, randn
+from programs import CALLS, SEGMENT_CALLS, WIDTH, Reads, batches, compare, mlp, randn, reserved
 
 import torch_cudagraph_ext as cg
 
@@ -89,10 +89,6 @@ def test_a_signature_that_is_used_much_more_displaces_the_least_used():
 
 
 def test_max_graphs_counts_signatures_and_not_segments():
-    class Reads(TwoBlocks):
-        def between(self, hidden):
-            return hidden / hidden.abs().max().item()
-
     def program(wrap):
         fast = wrap(Reads())
         results = [fast(x) for rows in (2, 3) for x in batches(SEGMENT_CALLS, rows=rows)]
@@ -105,11 +101,6 @@ def test_max_graphs_counts_signatures_and_not_segments():
 @pytest.mark.gpu
 @pytest.mark.parametrize("pooling", [True, False])
 def test_graph_memory_stays_within_max_memory(pooling):
-    def reserved():
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
-
     def program(wrap):
         before = reserved()
         fast, results = wrap(lambda x: (x.sin() + x.cos()).sum()), []

@@ -376,11 +376,10 @@ def test_tensors_can_be_swapped_after_a_reset():
     def program(wrap):
         model = Configurable()
         fast = wrap(model)
-        with torch.no_grad():
-            results = [fast(x) for x in batches()]
-            if wrap.wraps:
-                cg.reset(fast)  # Torch will not swap a tensor that a guard refers to.
-            torch.utils.swap_tensors(model.plain, randn(WIDTH))
-            return results + [fast(x) for x in batches()]
+        results = [fast(x) for x in batches()]
+        if wrap.wraps:
+            cg.reset(fast)  # Torch will not swap a tensor that a guard refers to.
+        torch.utils.swap_tensors(model.plain, randn(WIDTH))
+        return results + [fast(x) for x in batches()]
 
     compare(program)

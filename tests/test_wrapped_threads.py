@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import pytest
 import torch
-from programs import CALLS, SEGMENT_CALLS, WIDTH, TwoBlocks, batches, compare, mlp, randn
+from programs import CALLS, SEGMENT_CALLS, WIDTH, Reads, TwoBlocks, batches, compare, mlp, randn
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -79,10 +79,6 @@ def test_four_threads_on_their_own_streams_share_a_wrapper(rows):
 
 
 def test_four_threads_share_a_wrapper_with_segments():
-    class Reads(TwoBlocks):
-        def between(self, hidden):
-            return hidden / hidden.abs().max().item()
-
     def program(wrap):
         fast = wrap(Reads())
         return on_four_streams(lambda _, x: fast(x), [batches(60) for _ in range(4)])
@@ -176,6 +172,7 @@ def test_another_thread_may_synchronize_the_device_beside_a_frozen_wrapper():
     compare(program, replayed="somehow")
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_the_collector_may_destroy_a_wrapper_in_the_middle_of_a_capture():
     class Collects(TwoBlocks):
         def between(self, hidden):
@@ -195,11 +192,7 @@ def test_the_collector_may_destroy_a_wrapper_in_the_middle_of_a_capture():
             results.append(fast(x))
         return results
 
-    gc.disable()
-    try:
-        compare(program)
-    finally:
-        gc.enable()
+    compare(program)
 
 
 @pytest.mark.gpu

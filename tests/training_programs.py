@@ -9,6 +9,9 @@ from torch import nn
 # A step settles later than a forward does, because its first call creates the optimizer's state.
 STEPS = 12
 
+# The optimizers that `cg.capturable` takes.
+KINDS = ["Adadelta", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
+
 
 def loss_of(output):
     return output.float().square().mean()
