@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import SEGMENT_CALLS, TwoBlocks, batches, compare, convnet, mlp
+from programs import CALLS, SEGMENT_CALLS, TwoBlocks, batches, compare, convnet, mlp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training_programs import STEPS, Calls, fit, gradients, images, loss_of, train
@@ -281,3 +281,19 @@ def test_a_backward_still_works_after_its_wrapper_is_reset():
         return history, gradients(fast)
 
     compare(program, replayed=None)
+
+
+@pytest.mark.parametrize("retains_first", [False, True])
+def test_a_deep_tape_outlasts_backward_passes_that_reuse_its_memory(retains_first):
+    def program(wrap):
+        fast, history = wrap(nn.Sequential(*(mlp() for _ in range(20)))), []
+        for step, x in enumerate(batches(3 * CALLS)):
+            fast.zero_grad()
+            loss = fast(x).square().sum()
+            if (step % 3 == 2) == retains_first:
+                history.append(torch.autograd.grad(loss, fast[0][0].weight, retain_graph=True))
+            loss.backward()
+            history.append([parameter.grad for parameter in fast.parameters()])
+        return history
+
+    compare(program, at_least=3 * CALLS - 2)

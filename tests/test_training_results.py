@@ -3,7 +3,6 @@
 import pytest
 import torch
 from programs import CALLS, SEGMENT_CALLS, TwoBlocks, batches, compare, mlp
-from torch import nn
 
 import torch_cudagraph_ext as cg
 
@@ -103,19 +102,3 @@ def test_an_attribute_of_an_input_is_seen():
         return results
 
     compare(program, replayed=None)
-
-
-@pytest.mark.parametrize("retains_first", [False, True])
-def test_a_deep_tape_outlasts_backward_passes_that_reuse_its_memory(retains_first):
-    def program(wrap):
-        fast, history = wrap(nn.Sequential(*(mlp() for _ in range(20)))), []
-        for step, x in enumerate(batches(3 * CALLS)):
-            fast.zero_grad()
-            loss = fast(x).square().sum()
-            if (step % 3 == 2) == retains_first:
-                history.append(torch.autograd.grad(loss, fast[0][0].weight, retain_graph=True))
-            loss.backward()
-            history.append([parameter.grad for parameter in fast.parameters()])
-        return history
-
-    compare(program, at_least=3 * CALLS - 2)
