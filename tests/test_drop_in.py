@@ -174,9 +174,9 @@ def test_segments_leave_no_mark_on_the_original():
     before = [(type(m), set(vars(m)), len(m._forward_hooks)) for m in model.modules()]
     fast = cg.graphed(model)
     for x in batches(4 * CALLS):
-        fast(x)
+        y = fast(x)
     replays = [segment.replays for segment in cg.explain(fast).segments]
-    assert_same_bits(model(x), model(x))
+    assert_same_bits(y, model(x))
     assert [segment.replays for segment in cg.explain(fast).segments] == replays
     assert [(type(m), set(vars(m)), len(m._forward_hooks)) for m in model.modules()] == before
 

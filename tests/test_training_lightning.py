@@ -41,7 +41,7 @@ def classifier(lightning, wrap):
 
 def test_lightning_fits_validates_and_resumes_as_in_eager(tmp_path):
     # Imported here so that only the process that runs this test pays for it.
-    lightning = pytest.importorskip("lightning")
+    import lightning
 
     def trainer(epochs):
         return lightning.Trainer(
