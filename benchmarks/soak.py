@@ -69,7 +69,9 @@ def while_captured(fault: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
 class Model(nn.Module):
     """Two blocks, with something that may go wrong between them."""
 
-    def __init__(self, blocks: nn.ModuleList, between: Callable[[Tensor], None] | None = None):
+    def __init__(
+        self, blocks: nn.ModuleList, between: Callable[[Tensor], None] | None = None
+    ) -> None:
         super().__init__()
         self.first, self.second = blocks
         self.between = between
@@ -119,7 +121,7 @@ class Outcome:
 class Worker:
     """One thread's inputs, eager's results for them, and its counts."""
 
-    def __init__(self, blocks: nn.ModuleList, rows: int, device: str):
+    def __init__(self, blocks: nn.ModuleList, rows: int, device: str) -> None:
         self.blocks = blocks
         self.inputs = [torch.randn(rows, WIDTH, device=device) for _ in range(BATCH)]
         self.expected = torch.stack([Model(blocks)(x) for x in self.inputs])
@@ -193,7 +195,11 @@ def soak(calls: int) -> Outcome:
             pause.abort()
             raise
 
-    with warnings.catch_warnings(), ThreadPoolExecutor(THREADS) as pool:
+    # On the CPU a product's bits depend on the number of threads, and a new thread has the default.
+    pool = ThreadPoolExecutor(
+        THREADS, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
+    )
+    with warnings.catch_warnings(), pool:
         warnings.simplefilter("ignore", cg.FallbackWarning)
         list(pool.map(work, workers))
 
