@@ -1,5 +1,5 @@
 # Each target does its own set-up, in .venv and build/. PYTHON names the interpreter to start from;
-# its torch is used if it is suitable. ARGS goes to the demo, to pytest or to the benchmark.
+# its torch is used if it is suitable. ARGS goes to pytest, the benchmark or the packaging check.
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
@@ -32,7 +32,7 @@ demo:
 	$(call prepare,demo)
 	$(configure) -B build
 	$(compile) --target python_package
-	$(IN_VENV) python examples/demo.py $(ARGS)
+	$(IN_VENV) python examples/demo.py
 
 build:
 	$(call prepare)

@@ -35,7 +35,8 @@ def _parse() -> argparse.Namespace:
         const=1000,
         default=0,
         metavar="CALLS",
-        help="also check 1,000 replays beside a competing stream, and the most reordered order",
+        help="also check the most reordered order, and CALLS replays (1,000 if left out) "
+        "beside a competing stream",
     )
     return flags.parse_args()
 

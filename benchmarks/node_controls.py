@@ -2,7 +2,6 @@
 
 from statistics import median
 from time import perf_counter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,14 +27,6 @@ def _chain(counter: Tensor, kernels: int) -> cg.Graph:
     return graph
 
 
-def _stream() -> Any:
-    return torch.cuda.Stream()
-
-
-def _event() -> Any:
-    return torch.cuda.Event(enable_timing=True)
-
-
 def priority(row: Row) -> None:
     """A small graph beside a stream that saturates the GPU, with and without top priority."""
     counter = torch.zeros(1024, device=DEVICE)
@@ -44,7 +35,7 @@ def priority(row: Row) -> None:
     urgent.nodes(kind="kernel").set_attribute(cg.KernelNodeAttribute.priority(highest))
     urgent.replay()
     bulk = torch.zeros(_RIVAL_ELEMENTS, device=DEVICE).sin_()
-    ours, rival = _stream(), _stream()
+    ours, rival = torch.cuda.Stream(), torch.cuda.Stream()
     outlasted = []
 
     def milliseconds(graph: cg.Graph) -> float:
@@ -116,7 +107,10 @@ def statistics(row: Row) -> None:
         for _ in range(8):
             torch.mm(matrix, matrix, out=product)
     graph.replay()
-    events = [(_event(), _event()) for _ in range(_TIMED_REPLAYS)]
+    events = [
+        (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
+        for _ in range(_TIMED_REPLAYS)
+    ]
     torch.cuda.synchronize()
     before = graph.statistics()
     with row.alone():
