@@ -11,9 +11,7 @@ _check_torch()
 
 from . import _ops  # noqa: F401
 from ._build import cmake_prefix_path
-from ._capturable import capturable
-from ._controls import explain, freeze, graphs, reset, unwrap
-from ._graph import (
+from ._C import (
     CaptureError,
     ExecNodeState,
     Graph,
@@ -21,10 +19,14 @@ from ._graph import (
     KernelNodeAttribute,
     Node,
     NodeSelection,
-    region,
+    priority_range,
+    select_device,
 )
+from ._capturable import capturable
+from ._controls import explain, freeze, graphs, reset, unwrap
 from ._graphed import graphed
-from ._options import BackendOptions, configure, options, priority_range, select_device
+from ._options import BackendOptions, configure, options
+from ._regions import region
 from ._report import FallbackWarning, Reason, Report, Segment
 from ._script import script
 from ._values import (

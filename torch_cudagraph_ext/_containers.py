@@ -39,7 +39,8 @@ _VALUES = (
     torch.memory_format,
 )
 _BUILT_IN = (tuple, list, collections.deque, dict)
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9
+"""In `__flags__`: the class was made at run time, as those written in Python are."""
 
 Parts = tuple[list[Any], dict[str, Any]]
 
@@ -61,7 +62,7 @@ def _is_plain(cls: type) -> bool:
     """Whether its instances are nothing but their attributes."""
     return all(
         base in (object, types.SimpleNamespace)
-        or (base.__flags__ & _HEAP_TYPE and not _has_native_constructor(base))
+        or (base.__flags__ & HEAP_TYPE and not _has_native_constructor(base))
         for base in cls.__mro__
     )
 

@@ -12,8 +12,6 @@ from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
 from . import _C  # noqa: F401  (registers the operators)
 
-__all__: list[str] = []
-
 _OPERATORS = (
     "capture_begin",
     "capture_end",

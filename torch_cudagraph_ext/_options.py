@@ -6,10 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from . import _C
-from ._C import priority_range, select_device
 from ._values import DeviceSelectionStrategy, published
-
-__all__ = ["BackendOptions", "configure", "options", "priority_range", "select_device"]
 
 
 @published

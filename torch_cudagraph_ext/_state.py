@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from . import _code, _objections
-from ._containers import COMPARED_TYPES, slots_of
+from ._containers import COMPARED_TYPES, HEAP_TYPE, slots_of
 from ._knowledge import Knowledge, ReasonFields, is_numpy_generator
 
 # The same numbers as in the engine's snapshot.h.
@@ -27,7 +27,6 @@ DICT, SEQUENCE, CELL, CONTEXT_VAR, SLOT, THREAD_DICT, OBJECT, BUFFER = range(8)
 
 _MAX_BUFFER_BYTES = 1 << 16
 _MAX_OBJECTS = 500_000
-_HEAP_TYPE = 1 << 9
 _REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
 _COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
 _INERT = (io.IOBase, types.CodeType, types.FrameType, torch.Generator)
@@ -199,7 +198,7 @@ class State:
             pass
         elif (
             hasattr(cls, "__next__")
-            and not cls.__flags__ & _HEAP_TYPE
+            and not cls.__flags__ & HEAP_TYPE
             or cls.__module__ == "itertools"
         ):
             self._object("uses an iterator, whose position cannot be watched", path)
@@ -248,7 +247,7 @@ class State:
             self.scripts.append(value._c)
         elif issubclass(cls, _objections.TRAINERS):
             self._trainers.append(value)
-        if cls.__flags__ & _HEAP_TYPE:
+        if cls.__flags__ & HEAP_TYPE:
             self._reach(cls, path)
         for name, slot in slots_of(cls).items():
             if wide or name in self._names.every:
@@ -332,7 +331,7 @@ class State:
             self._reach(value, path)
 
     def _visit_class(self, cls: type, path: Path) -> None:
-        if not cls.__flags__ & _HEAP_TYPE:
+        if not cls.__flags__ & HEAP_TYPE:
             return
         path = Path(None, cls.__name__, path.module)
         attributes = gc.get_referents(vars(cls))[0]  # The dict behind the read-only proxy.

@@ -5,15 +5,6 @@ import enum
 from datetime import datetime
 from typing import Any, TypeVar
 
-__all__ = [
-    "AttributeKind",
-    "CaptureMode",
-    "ClusterSchedulingPolicy",
-    "DebugPrintOptions",
-    "DeviceSelectionStrategy",
-    "GraphStatistics",
-]
-
 _Class = TypeVar("_Class", bound=type)
 
 

@@ -32,11 +32,11 @@ void wait_for(cudaStream_t waiter, cudaStream_t stream) {
   check(cudaStreamWaitEvent(waiter, raw), "order two streams");
 }
 
-bool is_capturing(cudaStream_t stream) noexcept {
-  if (stream == nullptr) return false;  // The legacy stream cannot be captured.
+cudaStreamCaptureStatus capture_status(cudaStream_t stream) noexcept {
   auto status = cudaStreamCaptureStatusNone;
+  if (stream == nullptr) return status;  // The legacy stream cannot be captured.
   if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) cudaGetLastError();
-  return status != cudaStreamCaptureStatusNone;
+  return status;
 }
 
 BorrowedStream::BorrowedStream(int device, int priority) : device_(device), priority_(priority) {

@@ -7,8 +7,12 @@ namespace cudagraph_ext::detail {
 /// Makes `waiter` wait for the work that is now in `stream`. Both are on the current device.
 void wait_for(cudaStream_t waiter, cudaStream_t stream);
 
+cudaStreamCaptureStatus capture_status(cudaStream_t stream) noexcept;
+
 /// Whether `stream` is in a capture, valid or not.
-bool is_capturing(cudaStream_t stream) noexcept;
+inline bool is_capturing(cudaStream_t stream) noexcept {
+  return capture_status(stream) != cudaStreamCaptureStatusNone;
+}
 
 /// While it lives, this thread's CUDA calls cannot spoil another thread's capture.
 class RelaxedThread {

@@ -20,6 +20,11 @@ struct Copy {
   bool operator==(const Copy&) const = default;
 };
 
+/// Makes a copy that has a `from` as ordinary work on `stream`.
+inline cudaError_t copy_on(cudaStream_t stream, const Copy& copy) {
+  return cudaMemcpyAsync(copy.to, copy.from, copy.value, cudaMemcpyDeviceToDevice, stream);
+}
+
 /// The hidden kernel nodes at one end of a graph. They make a list of copies, which can be pointed
 /// elsewhere for each launch, and stamp a clock.
 class Transfer {

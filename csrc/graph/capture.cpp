@@ -10,7 +10,7 @@
 #include <set>
 
 #include "../driver/handle.h"
-#include "../trace/tracer.h"
+#include "../trace/tracing.h"
 #include "capture_generators.h"
 #include "disposal.h"
 #include "leaf_streams.h"
@@ -24,14 +24,6 @@ namespace {
 struct Silence : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
-
-cudaStreamCaptureStatus status_of(cudaStream_t stream) {
-  auto status = cudaStreamCaptureStatusNone;
-  if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) cudaGetLastError();
-  return status;
-}
-
-thread_local std::vector<size_t> region_starts;
 
 }  // namespace
 
@@ -47,12 +39,7 @@ class Capture::State : public Probe {
         stream_(settings_.stream ? *settings_.stream : settings_.pool->stream()) {}
 
   void begin(Frontend* frontend) {
-    if (stream_.stream() == nullptr) {
-      throw std::invalid_argument("the default stream cannot be captured. Pass another, or none.");
-    }
-    if (is_capturing(caller_) || is_capturing(stream_)) {
-      throw CaptureError("cannot begin a capture inside another one. End that capture first.");
-    }
+    if (is_capturing(caller_) || is_capturing(stream_)) throw CaptureError(kNestedCapture);
     check(cudaStreamGetPriority(stream_, &priority_), "read a stream's priority");
     generators_.emplace(*torch_graph_, stream_.device_index());
     wait_for(stream_, caller_);
@@ -153,7 +140,7 @@ class Capture::State : public Probe {
     if (step.is_outermost) {
       step.outermost.end_node = node_count();
       if (current != stream_.stream()) step.outermost.understood = false;
-      if (!invalid_at_ && status_of(stream_) != cudaStreamCaptureStatusActive) {
+      if (!invalid_at_ && capture_status(stream_) != cudaStreamCaptureStatusActive) {
         invalid_at_ = step.outermost;
       }
     }
@@ -189,7 +176,7 @@ class Capture::State : public Probe {
 
   uint32_t node_count() {
     size_t count = 0;
-    if (status_of(stream_) == cudaStreamCaptureStatusActive &&
+    if (capture_status(stream_) == cudaStreamCaptureStatusActive &&
         cudaGraphGetNodes(graph_, nullptr, &count) == cudaSuccess) {
       nodes_ = count;
     }
@@ -204,7 +191,7 @@ class Capture::State : public Probe {
   /// Ends a valid capture. On failure the capture is still torch's to end; see `abandon`.
   Recording end() {
     const c10::cuda::CUDAStreamGuard guard(stream_);
-    if (phase_ != Phase::Recording || status_of(stream_) != cudaStreamCaptureStatusActive) {
+    if (phase_ != Phase::Recording || capture_status(stream_) != cudaStreamCaptureStatusActive) {
       throw CaptureError(invalidated());
     }
     if (settings_.before_launch) {
@@ -230,12 +217,7 @@ class Capture::State : public Probe {
   }
 
   [[nodiscard]] std::string invalidated() const {
-    std::string where;
-    if (invalid_at_) {
-      where = " by " + invalid_at_->name +
-              (invalid_at_->module.empty() ? "" : " in '" + invalid_at_->module + "'");
-    }
-    return "CUDA had invalidated the capture" + where +
+    return "CUDA had invalidated the capture" + (invalid_at_ ? " by " + invalid_at_->str() : "") +
            ". A capture cannot wait for the GPU, read from it, or copy from the CPU.";
   }
 
@@ -327,18 +309,6 @@ bool blames_capture(std::string_view error) {
       std::array{"stream is capturing", "graph capture", "stream capture", "capture mode",
                  "previous error during capture"},
       [&](const char* phrase) { return line.find(phrase) != std::string_view::npos; });
-}
-
-void begin_region(std::string name) {
-  std::string& region = current_region();
-  region_starts.push_back(region.size());
-  region += region.empty() ? std::move(name) : "." + name;
-}
-
-void end_region() {
-  if (region_starts.empty()) throw GraphError("cannot end a region: none is open on this thread.");
-  current_region().resize(region_starts.back());
-  region_starts.pop_back();
 }
 
 }  // namespace cudagraph_ext::detail

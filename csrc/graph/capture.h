@@ -5,32 +5,16 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <string>
-#include <utility>
+#include <string_view>
 
 #include "../trace/frontend.h"
 #include "capture_mode.h"
+#include "capture_turn.h"
 #include "recording.h"
 
 namespace cudagraph_ext::detail {
 
 class Tracer;
-
-/// The right to capture, which one holder in the process has at a time.
-class CaptureTurn {
- public:
-  /// Waits for it. Throws CaptureError if this thread is capturing already.
-  static CaptureTurn take();
-  static std::optional<CaptureTurn> try_take();
-  static bool is_taken();
-  CaptureTurn(CaptureTurn&& other) noexcept : held_(std::exchange(other.held_, false)) {}
-  CaptureTurn& operator=(CaptureTurn&&) = delete;
-  ~CaptureTurn();
-
- private:
-  CaptureTurn() = default;
-  bool held_ = true;
-};
 
 struct CaptureSettings {
   std::shared_ptr<Pool> pool;
@@ -73,11 +57,5 @@ class Capture {
 
 /// Whether an error's text is torch or CUDA objecting to a capture, as it would not in eager.
 bool blames_capture(std::string_view error);
-
-/// Names the operators that this thread, and any backward pass that it starts, runs until the
-/// matching `end_region`. Outside a capture they only keep count.
-void begin_region(std::string name);
-/// Throws GraphError if no region is open.
-void end_region();
 
 }  // namespace cudagraph_ext::detail

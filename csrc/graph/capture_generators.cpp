@@ -16,10 +16,6 @@ namespace {
 constexpr size_t kMaxGenerators = 8;
 constexpr bool kLends = compat::kRegistersGenerators<at::cuda::CUDAGraph, at::Generator>;
 
-at::CUDAGeneratorImpl& impl_of(const at::Generator& generator) {
-  return *generator.get<at::CUDAGeneratorImpl>();
-}
-
 bool capturing() { return is_capturing(c10::cuda::getCurrentCUDAStream()); }
 
 /// Another thread's operator that may draw.

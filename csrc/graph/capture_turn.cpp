@@ -1,10 +1,11 @@
+#include "capture_turn.h"
+
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
 #include "../driver/error.h"
-#include "capture.h"
 #include "disposal.h"
 
 namespace cudagraph_ext::detail {
@@ -26,9 +27,7 @@ Turn& turn() {
 
 CaptureTurn CaptureTurn::take() {
   std::unique_lock lock(turn().mutex);
-  if (turn().holder == std::this_thread::get_id()) {
-    throw CaptureError("cannot begin a capture inside another one. End that capture first.");
-  }
+  if (turn().holder == std::this_thread::get_id()) throw CaptureError(kNestedCapture);
   turn().given_back.wait(lock, [] { return !turn().holder; });
   turn().holder = std::this_thread::get_id();
   turn().taken = true;

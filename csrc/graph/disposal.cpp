@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "capture.h"
+#include "capture_turn.h"
 #include "pool.h"
 
 namespace cudagraph_ext::detail {

@@ -7,10 +7,6 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-at::CUDAGeneratorImpl& impl_of(const at::Generator& generator) {
-  return *generator.get<at::CUDAGeneratorImpl>();
-}
-
 /// Keeps a capture from lending the generator another state, and others from drawing.
 struct Hold {
   explicit Hold(const at::Generator& generator) : lock(impl_of(generator).mutex_) {}
@@ -19,6 +15,10 @@ struct Hold {
 };
 
 }  // namespace
+
+at::CUDAGeneratorImpl& impl_of(const at::Generator& generator) {
+  return *generator.get<at::CUDAGeneratorImpl>();
+}
 
 std::shared_mutex& generator_gate() {
   static auto* gate = new std::shared_mutex;

@@ -8,6 +8,10 @@
 
 #include "../driver/transfer.h"
 
+namespace at {
+struct CUDAGeneratorImpl;
+}
+
 namespace cudagraph_ext::detail {
 
 /// How a graph draws from one generator: its kernels read a seed and an offset from two words of
@@ -20,6 +24,8 @@ struct Draw {
 };
 
 using Draws = std::vector<Draw>;
+
+at::CUDAGeneratorImpl& impl_of(const at::Generator& generator);
 
 /// Appends the two stores for each draw that a head Transfer must make, with zeros for values.
 void append_placeholders(const Draws& draws, c10::SmallVectorImpl<Copy>& copies);

@@ -23,6 +23,10 @@ namespace cudagraph_ext::detail {
 
 class Call;
 
+constexpr const char* kNoGpuNote = "Calls that use no GPU are passed to the target.";
+constexpr const char* kTransformNote =
+    "It stepped aside under a dispatch mode, a transform or a tracer.";
+
 enum class Match : uint8_t {
   Holds,
   Differs,  ///< A value is another, and may be this one again.

@@ -156,9 +156,7 @@ bool Dispatch::keeps_falling_back(const Fallback& fallback) {
 }
 
 void Dispatch::fall_back(const Fallback& fallback) {
-  if (ledger_->options.strict && fallback.reason) {
-    throw CaptureError(ledger_->subject() + " is strict, and " + sentence(*fallback.reason));
-  }
+  if (fallback.reason) ledger_->raise_if_strict(*fallback.reason);
   fallback.kind == Fallback::Kind::Segments ? call_.run_segments() : call_.run();
 }
 
@@ -300,9 +298,8 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   }
   if (variant.program) launch(variant);
   if (reason) {
-    const Fallback split{Fallback::Kind::Segments, reason, {}, {}};
-    refuse(split);
-    if (ledger_->options.strict) fall_back(split);
+    refuse({Fallback::Kind::Segments, reason, {}, {}});
+    ledger_->raise_if_strict(*reason);
   } else if (once) {
     const std::lock_guard lock(site_.mutex);
     Site::remove(

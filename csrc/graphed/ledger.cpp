@@ -18,14 +18,17 @@ void add_once(std::vector<Line>& lines, const Line& line) {
   }
 }
 
-}  // namespace
-
+/// "the call reads ... in 'encoder' at train.py:12. Keep ..."
 std::string sentence(const Reason& reason) {
   return "the call " + reason.cause + (reason.module.empty() ? "" : " in '" + reason.module + "'") +
          (reason.location.empty() ? "" : " at " + reason.location) + ". " + reason.remedy;
 }
 
-std::string Ledger::subject() const { return "wrapper '" + options.name.value_or("graphed") + "'"; }
+}  // namespace
+
+void Ledger::raise_if_strict(const Reason& reason) const {
+  if (options.strict) throw CaptureError(subject() + " is strict, and " + sentence(reason));
+}
 
 void Ledger::explain(Call& call, const Reason& reason) {
   {
@@ -106,7 +109,7 @@ void Ledger::share(const std::shared_ptr<Pool>& pool) {
 
 void Ledger::fill(Report& report) const {
   const std::lock_guard lock(mutex_);
-  report.name = options.name.value_or("graphed");
+  report.name = name();
   report.reasons = reasons_;
   report.notes = notes_;
 }

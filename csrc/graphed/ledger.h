@@ -23,6 +23,7 @@ class Ledger {
 
   /// Keeps a reason, and warns the first time that its cause comes up.
   void explain(Call& call, const Reason& reason);
+  void raise_if_strict(const Reason& reason) const;
   void note(const std::string& text);
   void enter(const std::string& module, const std::shared_ptr<Graph>& graph);
 
@@ -38,8 +39,8 @@ class Ledger {
 
   void fill(Report& report) const;
   void clear();
-  /// "wrapper 'name'"
-  [[nodiscard]] std::string subject() const;
+  [[nodiscard]] std::string name() const { return options.name.value_or("graphed"); }
+  [[nodiscard]] std::string subject() const { return "wrapper '" + name() + "'"; }
 
   const GraphedOptions options;
   std::atomic<bool> frozen = false;
@@ -52,8 +53,5 @@ class Ledger {
   std::set<std::string> warned_;
   std::vector<std::string> notes_;
 };
-
-/// "the call reads ... in 'encoder' at train.py:12. Keep ..."
-std::string sentence(const Reason& reason);
 
 }  // namespace cudagraph_ext::detail

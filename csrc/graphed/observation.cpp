@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "../graph/options.h"
+#include "../trace/tracing.h"
 #include "inputs.h"
 #include "tape.h"
 
@@ -41,10 +42,6 @@ bool reuses_weights(const Observation& seen, const std::vector<Operator>& operat
     }
   }
   return false;
-}
-
-Reason because(std::string cause, std::string remedy) {
-  return {"", std::move(cause), "", std::move(remedy)};
 }
 
 std::optional<Reason> audit_outside(const Outside& outside) {
@@ -195,16 +192,11 @@ Verdict observe(Call& call, ObservationSettings settings) {
   if (!device) {
     return Fallback{settings.segment ? Fallback::Kind::TooSmall : Fallback::Kind::Eager,
                     {},
-                    settings.segment ? "" : "Calls that use no GPU are passed to the target.",
+                    settings.segment ? "" : kNoGpuNote,
                     {}};
   }
   if (trace.several_devices && !current_options().enable_multi_device) {
-    return Fallback{
-        Fallback::Kind::Eager,
-        because("uses more than one GPU",
-                "Set cg.configure(enable_multi_device=True) to replay each GPU's modules."),
-        {},
-        {}};
+    return Fallback{Fallback::Kind::Eager, several_devices_reason(), {}, {}};
   }
   const bool changed = before->check(call) != Match::Holds;
   auto seen = std::make_shared<Observation>();

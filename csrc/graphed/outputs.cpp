@@ -125,8 +125,7 @@ void Outputs::reclaim(Pool& pool, cudaStream_t stream) {
     c10::Storage other = allocate_storage(buffer.bytes);
     {
       const auto turn = pool.take_turn(stream);
-      check(cudaMemcpyAsync(other.mutable_data(), buffer.address, buffer.bytes,
-                            cudaMemcpyDeviceToDevice, stream),
+      check(copy_on(stream, {buffer.address, other.mutable_data(), buffer.bytes}),
             "move a gradient out of graph memory");
     }
     // Every view of the caller's follows its storage to the new address.

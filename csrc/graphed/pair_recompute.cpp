@@ -45,8 +45,7 @@ class Rewind {
 
  private:
   static cudaError_t copy(const void* to, const void* from, size_t bytes) {
-    return cudaMemcpyAsync(const_cast<void*>(to), from, bytes, cudaMemcpyDeviceToDevice,
-                           c10::cuda::getCurrentCUDAStream());
+    return copy_on(c10::cuda::getCurrentCUDAStream(), {from, const_cast<void*>(to), bytes});
   }
 
   const Program& program_;

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "../graph/capture.h"
+#include "../graph/capture_turn.h"
 #include "../trace/torch_compat.h"
 
 namespace cudagraph_ext::detail {

@@ -24,9 +24,7 @@ Reason uncapturable(const std::string& detail) {
 
 void copy_now(const Copies& copies) {
   for (const Copy& copy : copies) {
-    check(cudaMemcpyAsync(copy.to, copy.from, copy.value, cudaMemcpyDeviceToDevice,
-                          c10::cuda::getCurrentCUDAStream()),
-          "copy an input");
+    check(copy_on(c10::cuda::getCurrentCUDAStream(), copy), "copy an input");
   }
 }
 
@@ -270,7 +268,7 @@ class Recorder {
     program.inputs.scatter(call_.inputs, scatter);
     const auto placeholders = program.outputs.allocate(scatter);
     const GraphedOptions& options = ledger_.options;
-    const std::string name = options.name.value_or("graphed") +
+    const std::string name = ledger_.name() +
                              (settings_.module.empty() ? "" : "." + settings_.module) +
                              (backward_ ? ".backward" : "");
     const bool kept = !out_.once && !out_.reason;

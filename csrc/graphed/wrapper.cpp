@@ -27,6 +27,8 @@ void GraphedOptions::validate() const {
 namespace detail {
 namespace {
 
+constexpr const char* kNestedNote = "It stepped aside inside another wrapper or a capture.";
+
 /// Whether the innermost wrapped call on this thread has launched a graph.
 thread_local bool launched = false;
 
@@ -40,14 +42,14 @@ bool has_tangent(const at::Tensor& tensor) {
 const char* why_aside(const Call& call) {
   if (call.aside != nullptr) return call.aside;
   if (!current_options().enable_cuda_graphs) return "It stepped aside: enable_cuda_graphs is off.";
-  if (Tracer::current() != nullptr) return "It stepped aside inside another wrapper or a capture.";
+  if (Tracer::current() != nullptr) return kNestedNote;
   constexpr c10::DispatchKeySet kTransforms{c10::DispatchKey::Python, c10::DispatchKey::PreDispatch,
                                             c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                             c10::DispatchKey::Functionalize,
                                             c10::DispatchKey::Tracer};
   if (c10::impl::tls_local_dispatch_key_set().included_.has_any(kTransforms) ||
       std::ranges::any_of(call.inputs, has_tangent)) {
-    return "It stepped aside under a dispatch mode, a transform or a tracer.";
+    return kTransformNote;
   }
   if (c10::GradMode::is_enabled() && (at::SavedTensorDefaultHooks::get_hooks().has_value() ||
                                       torch::autograd::AnomalyMode::is_enabled())) {
@@ -57,7 +59,7 @@ const char* why_aside(const Call& call) {
     return "It stepped aside for a sparse, nested, conjugated or subclassed input.";
   }
   if (!c10::cuda::CUDACachingAllocator::get()->initialized()) {
-    return "Calls that use no GPU are passed to the target.";
+    return kNoGpuNote;
   }
   return nullptr;
 }
@@ -89,7 +91,7 @@ void Wrapper::call_segment(Site& site, Call& call) {
       (call.inputs.empty() || std::ranges::any_of(call.inputs, &at::Tensor::is_cuda))) {
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     call.signature.add(stream.device_index());
-    if (is_capturing(stream)) aside = "It stepped aside inside another wrapper or a capture.";
+    if (is_capturing(stream)) aside = kNestedNote;
   }
   if (aside != nullptr) [[unlikely]] {
     if (!site.segment) ledger_->note(aside);
@@ -98,8 +100,8 @@ void Wrapper::call_segment(Site& site, Call& call) {
   if (call.refusal) [[unlikely]] {
     call.refusal->module = site.module;
     ledger_->explain(call, *call.refusal);
-    if (!options().strict) return call.run_segments();
-    throw CaptureError(ledger_->subject() + " is strict, and " + sentence(*call.refusal));
+    ledger_->raise_if_strict(*call.refusal);
+    return call.run_segments();
   }
   call.signature.add_tensors(call.inputs);
   call.signature.add_modes();

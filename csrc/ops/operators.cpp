@@ -13,6 +13,7 @@
 #include "../graph/ports.h"
 #include "../graph/registry.h"
 #include "../graph/spelling.h"
+#include "../trace/regions.h"
 
 namespace cudagraph_ext::detail {
 namespace {

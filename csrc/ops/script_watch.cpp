@@ -28,7 +28,7 @@ struct Snapshot {
   std::string path;
 };
 
-bool is_plain(const c10::IValue& value) {
+bool is_plain_value(const c10::IValue& value) {
   return !value.isPtrType() || value.isString() || value.isComplexDouble() || value.isEnum();
 }
 
@@ -155,7 +155,7 @@ class ScriptWatch final : public Watch {
     }
     if (too_deep_) {
       snapshot.kind = Snapshot::Kind::Ignored;
-    } else if (is_plain(value)) {
+    } else if (is_plain_value(value)) {
       snapshot.plain = value;
     } else if (value.isObject()) {
       take_object(snapshot, value.toObjectRef(), depth);

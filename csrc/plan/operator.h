@@ -21,6 +21,11 @@ struct Operator {
   /// False if it may touch memory that `accesses` does not list, or ran on a stream of the user's.
   bool understood = true;
   double flops = 0;  ///< Estimated for products, convolutions and attention; otherwise zero.
+
+  /// "aten::linear in 'encoder'"
+  [[nodiscard]] std::string str() const {
+    return module.empty() ? name : name + " in '" + module + "'";
+  }
 };
 
 }  // namespace cudagraph_ext::detail

@@ -6,13 +6,13 @@
 #include "../graph/graph.h"
 #include "../graph/options.h"
 #include "../graph/overlap.h"
+#include "../trace/regions.h"
 
 namespace cudagraph_ext::detail {
 namespace {
 
 namespace py = pybind11;
 using namespace py::literals;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 py::module_ torch_module() { return py::module_::import("torch"); }
 py::module_ pictures() { return py::module_::import("torch_cudagraph_ext._pictures"); }

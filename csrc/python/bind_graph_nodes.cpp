@@ -11,7 +11,6 @@ namespace {
 
 namespace py = pybind11;
 using namespace py::literals;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 [[noreturn]] void refuse_value(const std::string& filter, const char* expected, py::handle value) {
   throw py::type_error("the filter '" + filter + "' must be " + expected + "; found " +

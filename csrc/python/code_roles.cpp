@@ -4,14 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "../plan/words.h"
+
 namespace cudagraph_ext::detail {
 namespace {
-
-using Words = std::initializer_list<std::string_view>;
-
-bool is_one_of(std::string_view name, Words words) {
-  return std::ranges::find(words, name) != words.end();
-}
 
 /// The folders are set at import: these functions run inside a profile hook, and call no Python.
 std::string folder(const char* name) { return package_name("_code", name).cast<std::string>(); }
@@ -19,10 +15,7 @@ std::string folder(const char* name) { return package_name("_code", name).cast<s
 bool derives_from(PyObject* object, Words prefixes) {
   for (PyTypeObject* type = object == nullptr ? nullptr : Py_TYPE(object); type != nullptr;
        type = type->tp_base) {
-    const std::string_view name = type->tp_name;
-    if (std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); })) {
-      return true;
-    }
+    if (starts_with_one_of(type->tp_name, prefixes)) return true;
   }
   return false;
 }
@@ -97,9 +90,6 @@ std::optional<Reason> objection_to(PyObject* builtin, bool checkpointing) {
   const auto* function = reinterpret_cast<PyCFunctionObject*>(builtin);
   const std::string_view name = function->m_ml->ml_name;
   PyObject* self = function->m_self;
-  const auto because = [](const char* cause, const char* remedy) {
-    return Reason{"", cause, "", remedy};
-  };
   if (name == "print" ||
       (is_one_of(name, {"write", "writelines"}) && derives_from(self, {"_io."}))) {
     return objection_to(Role::Logs);

@@ -80,22 +80,21 @@ bool PythonCall::changed_arguments() {
          !std::ranges::equal(found, objects, [](auto& a, auto& b) { return a.is(b); });
 }
 
-Tensors PythonCall::result_tensors(Watch& watch) {
+Tensors PythonCall::flatten_result(Watch& watch, Outline* shape) {
   Tensors tensors;
   Flattener flattener(tensors, objects,
                       [&](PyObject* it) { return static_cast<PythonWatch&>(watch).covers(it); });
+  flattener.outline = shape;
   flattener.add(result.ptr());
   return tensors;
 }
 
+Tensors PythonCall::result_tensors(Watch& watch) { return flatten_result(watch, nullptr); }
+
 Result PythonCall::take_result(Watch& watch) {
   const py::gil_scoped_acquire gil;
   const auto shape = Held::make<Outline>(callee().held);
-  Tensors tensors;
-  Flattener flattener(tensors, objects,
-                      [&](PyObject* it) { return static_cast<PythonWatch&>(watch).covers(it); });
-  flattener.outline = shape.get();
-  flattener.add(result.ptr());
+  Tensors tensors = flatten_result(watch, shape.get());
   result = rebuilt_ = py::object();
   given_ = {};
   given_tensors_.clear();
@@ -161,7 +160,7 @@ void LiveCall::add_function_modes() {
     if (std::string_view(Py_TYPE(mode.ptr())->tp_name) == "DeviceContext") {
       signature.add(py::repr(mode.attr("device")).cast<std::string>());
     } else {
-      aside = "It stepped aside under a dispatch mode, a transform or a tracer.";
+      aside = kTransformNote;
     }
   }
 }

@@ -26,6 +26,7 @@ class PythonCall : public CallWithObjects {
  protected:
   [[nodiscard]] virtual const Callee::Fields& callee() = 0;
   [[nodiscard]] virtual const Outline& outline() = 0;
+  Tensors flatten_result(Watch& watch, Outline* shape);
   void invoke(py::handle function, std::span<PyObject* const> values);
 
   py::object keywords_;  ///< The names of the last values, or null.

@@ -3,7 +3,7 @@
 
 #include <pybind11/stl.h>
 
-#include "../trace/tracer.h"
+#include "../trace/tracing.h"
 #include "python_call.h"
 
 namespace cudagraph_ext::detail {

@@ -58,9 +58,7 @@ void Footprint::use(const at::Tensor& tensor, bool writes, const Operator* user)
                          tensor.sizes().vec(),
                          {}};
     if (small_on_cpu) guard.contents.emplace(static_cast<const char*>(guard.data), bytes);
-    if (user != nullptr) {
-      guard.user = user->name + (user->module.empty() ? "" : " in '" + user->module + "'");
-    }
+    if (user != nullptr) guard.user = user->str();
     outside_.storages.push_back(std::move(guard));
   }
   outside_.storages[entry->second].written |= writes;

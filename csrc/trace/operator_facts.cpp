@@ -7,18 +7,10 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "../plan/words.h"
+
 namespace cudagraph_ext::detail {
 namespace {
-
-using Words = std::initializer_list<std::string_view>;
-
-bool is_one_of(std::string_view name, Words words) {
-  return std::ranges::find(words, name) != words.end();
-}
-
-bool has_one_of(std::string_view name, Words parts) {
-  return std::ranges::any_of(parts, [&](auto part) { return name.find(part) != name.npos; });
-}
 
 /// cuSOLVER, cuFFT and cuSPARSE keep device state in their handles and plans.
 bool has_hidden_state(std::string_view name) {

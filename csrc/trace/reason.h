@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 namespace cudagraph_ext {
 
@@ -14,4 +15,12 @@ struct Reason {
   bool operator==(const Reason&) const = default;
 };
 
+namespace detail {
+
+/// A reason whose module and line are left for whoever receives it to fill in.
+inline Reason because(std::string cause, std::string remedy) {
+  return {"", std::move(cause), "", std::move(remedy)};
+}
+
+}  // namespace detail
 }  // namespace cudagraph_ext

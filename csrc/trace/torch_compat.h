@@ -26,8 +26,6 @@ Kind tracer_kind() {
 }
 
 /// Autograd nodes were held by `shared_ptr`, and are now intrusive.
-using NodePointer = decltype(torch::autograd::Edge::function);
-
 template <class Node, class... Arguments>
 auto make_node(Arguments&&... arguments) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {

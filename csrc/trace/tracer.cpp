@@ -1,15 +1,15 @@
 #include "tracer.h"
 
 #include <ATen/SequenceNumber.h>
-#include <ATen/autocast_mode.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
-#include <bit>
 #include <tuple>
 
+#include "fingerprint.h"
+#include "regions.h"
 #include "torch_compat.h"
 
 namespace cudagraph_ext::detail {
@@ -37,42 +37,11 @@ Allocations* current_allocations() {
   return tracer == nullptr ? nullptr : &tracer->allocations();
 }
 
-uint64_t fingerprint_of(const c10::IValue& value, uint64_t hash) {
-  const auto mix = [&](uint64_t word) { hash = c10::hash_combine(hash, word); };
-  if (value.isTensor()) {
-    const at::Tensor& tensor = value.toTensor();
-    if (!tensor.defined() || !is_plain(*tensor.unsafeGetTensorImpl())) return hash;
-    mix(static_cast<uint64_t>(tensor.scalar_type()));
-    for (const int64_t size : tensor.sizes()) mix(size);
-    // A Python number arrives as a tensor.
-    if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu()) {
-      mix(std::hash<std::string_view>()(
-          {static_cast<const char*>(tensor.const_data_ptr()), tensor.itemsize()}));
-    }
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) hash = fingerprint_of(item, hash);
-  } else if (value.isInt()) {
-    mix(value.toInt());
-  } else if (value.isDouble()) {
-    mix(std::bit_cast<uint64_t>(value.toDouble()));
-  } else if (value.isBool()) {
-    mix(value.toBool() ? 1 : 0);
-  }
-  return hash;
-}
-
-/// The cache's lock may be held by a thread that is waiting for the interpreter.
-void drop_autocast_casts(Frontend* frontend) {
-  if (!at::autocast::is_autocast_enabled(at::kCUDA) || !at::autocast::is_autocast_cache_enabled())
-    return;
-  frontend == nullptr ? at::autocast::clear_cache() : frontend->unlocked(at::autocast::clear_cache);
-}
-
 }  // namespace
 
-std::string& current_region() {
-  thread_local std::string region;
-  return region;
+Reason several_devices_reason() {
+  return because("uses more than one GPU",
+                 "Set cg.configure(enable_multi_device=True) to replay each GPU's modules.");
 }
 
 Tracer::Tracer(Frontend* frontend, Probe* probe)
@@ -93,13 +62,6 @@ std::string Tracer::module() {
     if (trace_.ran_backward) return backward_module_;
   }
   return frontend_ == nullptr ? std::string() : frontend_->module();
-}
-
-std::string Tracer::last_operator() {
-  const std::lock_guard lock(mutex_);
-  if (trace_.operators.empty()) return {};
-  const Operator& last = trace_.operators.back();
-  return last.name + (last.module.empty() ? "" : " in '" + last.module + "'");
 }
 
 void Tracer::object(Reason reason, bool firm) {
@@ -280,10 +242,7 @@ void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effe
     elsewhere = *trace_.device != tensor.get_device();
     trace_.several_devices |= elsewhere;
   }
-  if (elsewhere) {
-    object({"", "uses more than one GPU", "",
-            "Set cg.configure(enable_multi_device=True) to replay each GPU's modules."});
-  }
+  if (elsewhere) object(several_devices_reason());
   outermost.on_gpu = true;
   outermost.writes |= writes;
   const Extent extent = extent_of(*tensor.unsafeGetTensorImpl());
@@ -352,39 +311,6 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
     record.end_node = std::max(record.end_node, record.first_node);
   }
   trace_.operators.push_back(std::move(record));
-}
-
-Tracing::Tracing(Frontend* frontend, Probe* probe, bool share_casts)
-    : tracer_(std::make_shared<Tracer>(frontend, probe)),
-      cached_casts_(at::autocast::is_autocast_cache_enabled()) {
-  // All threads share the cache, and none must pick up a cast that a capture has yet to run. Only
-  // gradients depend on which uses of a weight share a cast.
-  if ((!c10::GradMode::is_enabled() || !share_casts) &&
-      (frontend == nullptr || frontend->tolerates_uncached_casts())) {
-    at::autocast::set_autocast_cache_enabled(false);
-  }
-  drop_autocast_casts(frontend);
-  tracer_->self_ = tracer_;
-  guard_.emplace(compat::tracer_kind(), tracer_);
-  callback_ = at::addThreadLocalCallback(
-      at::RecordFunctionCallback(Tracer::on_start, Tracer::on_end)
-          .needsInputs(true)
-          .needsOutputs(true)
-          .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION,
-                   at::RecordScope::USER_SCOPE}));
-}
-
-void Tracing::stop() noexcept {
-  if (tracer_->stopped_.exchange(true)) return;
-  at::removeCallback(callback_);
-  guard_.reset();
-  drop_autocast_casts(tracer_->frontend_);
-  at::autocast::set_autocast_cache_enabled(cached_casts_);
-}
-
-std::function<std::unique_ptr<Frontend>()>& frontend_factory() {
-  static auto* factory = new std::function<std::unique_ptr<Frontend>()>;
-  return *factory;
 }
 
 }  // namespace cudagraph_ext::detail

@@ -63,6 +63,8 @@ struct Trace {
   Births births;  ///< Only in a capture.
 };
 
+Reason several_devices_reason();
+
 /// Observes the operators of one call, on its thread and on autograd's. Read `trace()` and
 /// `footprint()` from the calling thread, while no backward pass runs.
 class Tracer : public c10::DebugInfoBase {
@@ -80,8 +82,6 @@ class Tracer : public c10::DebugInfoBase {
 
   /// Notes why the call cannot be captured, with the module and line if the reason has none.
   void object(Reason reason, bool firm = true);
-  /// Names the operator that is running on this thread, or else the last one.
-  [[nodiscard]] std::string last_operator();
 
  private:
   friend class Tracing;
@@ -109,29 +109,6 @@ class Tracer : public c10::DebugInfoBase {
   Trace trace_;
   std::string backward_module_;
 };
-
-/// Runs a tracer on this thread until it is stopped or destroyed. A call under it does its own
-/// autocast casts, and leaves none behind.
-class Tracing {
- public:
-  explicit Tracing(Frontend* frontend, Probe* probe = nullptr, bool share_casts = true);
-  ~Tracing() { stop(); }
-  Tracing(const Tracing&) = delete;
-  Tracing& operator=(const Tracing&) = delete;
-
-  void stop() noexcept;
-  Tracer* operator->() const { return tracer_.get(); }
-  Tracer& operator*() const { return *tracer_; }
-
- private:
-  std::shared_ptr<Tracer> tracer_;
-  bool cached_casts_;
-  std::optional<c10::DebugInfoGuard> guard_;
-  at::CallbackHandle callback_;
-};
-
-/// This thread's open regions, joined with dots.
-std::string& current_region();
 
 /// Calls `visit` with each defined tensor in an operator's argument or result.
 template <class Visit>

@@ -1,29 +1,9 @@
-"""Graphs made by hand, and their nodes. The classes themselves are the engine's."""
+"""Names for the parts of a capture."""
 
 import contextlib
 from collections.abc import Iterator
 
 from . import _C
-from ._C import (
-    CaptureError,
-    ExecNodeState,
-    Graph,
-    GraphError,
-    KernelNodeAttribute,
-    Node,
-    NodeSelection,
-)
-
-__all__ = [
-    "CaptureError",
-    "ExecNodeState",
-    "Graph",
-    "GraphError",
-    "KernelNodeAttribute",
-    "Node",
-    "NodeSelection",
-    "region",
-]
 
 
 @contextlib.contextmanager
