@@ -21,7 +21,15 @@ from graph_samples import (
     priorities,
     zeros,
 )
-from programs import CALLS, SEGMENT_CALLS, assert_same_bits, batches, mlp, run_in_fresh_process
+from programs import (
+    CALLS,
+    SEGMENT_CALLS,
+    TwoBlocks,
+    assert_same_bits,
+    batches,
+    mlp,
+    run_in_fresh_process,
+)
 
 import torch_cudagraph_ext as cg
 from torch_cudagraph_ext import DeviceSelectionStrategy as Strategy
@@ -277,6 +285,33 @@ def test_multi_device_decides_whether_a_spread_model_gets_segments(multi_device,
     replays_of(fast, batches(SEGMENT_CALLS))
     assert {graph.device.index for graph in cg.graphs(fast)} == ({0, 1} if multi_device else set())
     assert multi_device or "enable_multi_device" in str(cg.explain(fast))
+
+
+class Straddling(TwoBlocks):
+    """Views a tensor that is labelled as the next GPU's. A view needs no such GPU to exist."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = torch.zeros(4, device="cuda")
+        device = torch.device("cuda", 1)
+        storage = torch._C._construct_storage_from_data_pointer(self.memory.data_ptr(), device, 16)
+        layout = {"size": (4,), "stride": (1,), "storage_offset": 0, "dtype": torch.float32}
+        self.remote = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)
+
+    def between(self, hidden):
+        return hidden * len(self.remote.view(2, 2))
+
+
+@gpu
+@pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning")
+@pytest.mark.parametrize("multi_device", [False, True])
+def test_multi_device_decides_whether_a_call_that_meets_two_devices_is_split(multi_device, no_grad):
+    cg.configure(enable_multi_device=multi_device)
+    fast = cg.graphed(Straddling())
+    assert (replays_of(fast, batches(SEGMENT_CALLS)) > 0) == multi_device
+    report = cg.explain(fast)
+    assert [it.module for it in report.segments] == (["first", "second"] if multi_device else [])
+    assert [reason.cause for reason in report.reasons] == ["uses more than one GPU"]
 
 
 @gpu
