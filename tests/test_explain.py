@@ -32,7 +32,7 @@ class Reads(TwoBlocks):
 
 class Uploads(TwoBlocks):
     def between(self, hidden):
-        return hidden * torch.tensor([2.0], device=hidden.device)  # The cause.
+        return hidden * torch.ones(4096).to(hidden.device)[0]  # The cause.
 
 
 class Counts(TwoBlocks):

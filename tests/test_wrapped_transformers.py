@@ -63,6 +63,14 @@ def test_bert_is_captured_whole_and_the_report_notes_its_other_path():
     assert not ON_GPU or any("path" in note for note in cg.explain(fast).notes)
 
 
+def test_a_sliding_window_cache_that_uploads_its_width_is_captured_whole():
+    from transformers import MistralConfig, MistralModel
+
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = MistralConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, sliding_window=4)
+    check(MistralModel(config).to(DEVICE).eval(), [{"input_ids": tokens()} for _ in range(CALLS)])
+
+
 def test_a_padding_mask_that_eager_reads_is_an_input_of_the_graph():
     def padded(length):
         return torch.arange(8, device=DEVICE).lt(length).long().repeat(2, 1)

@@ -8,10 +8,12 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <tuple>
 
 #include "../driver/handle.h"
 #include "../trace/tracing.h"
 #include "capture_generators.h"
+#include "constants.h"
 #include "disposal.h"
 #include "leaf_streams.h"
 #include "quarantine.h"
@@ -53,6 +55,7 @@ class Capture::State : public Probe {
     check(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "inspect a capture");
     tracing_.emplace(frontend, this, settings_.share_casts);
     workspaces_.emplace(settings_.for_overlap ? Workspaces::kRing : 1, tracer().allocations());
+    constants_.emplace(tracer().allocations());
     if (settings_.for_overlap) quarantine_.emplace(tracer().allocations());
   }
 
@@ -71,9 +74,10 @@ class Capture::State : public Probe {
     } catch (const std::exception&) {
       cudaGetLastError();  // The context is lost, and the next CUDA call will say so.
     }
-    dispose(std::move(settings_.pool),
-            std::make_shared<std::pair<decltype(torch_graph_), ExecHandle>>(std::move(torch_graph_),
-                                                                            std::move(launched_)));
+    std::tuple owned(std::move(torch_graph_), std::move(launched_),
+                     constants_ ? constants_->blocks() : nullptr);
+    constants_.reset();
+    dispose(std::move(settings_.pool), std::make_shared<decltype(owned)>(std::move(owned)));
   }
 
   Recording finish() {
@@ -126,11 +130,17 @@ class Capture::State : public Probe {
     if (quarantine_) quarantine_->before(step);
     workspaces_->before(step, current);
     generators_->before(step);
+    constants_->before(step);
   }
 
   void after(const Step& step) override {
-    cudaStream_t current = c10::cuda::getCurrentCUDAStream(stream_.device_index());
     std::unique_lock lock(mutex_);
+    try {
+      constants_->after(step);
+    } catch (const GraphError&) {
+      spoil();  // Torch would swallow the error, and the graph would lack the copy.
+    }
+    cudaStream_t current = c10::cuda::getCurrentCUDAStream(stream_.device_index());
     if (phase_ != Phase::Recording) return;
     generators_->after(step);
     if (current != stream_.stream() && !is_capturing(current)) {
@@ -210,6 +220,7 @@ class Capture::State : public Probe {
     }
     recording.pool = settings_.pool;
     recording.torch_graph = torch_graph_;
+    recording.constants = constants_->blocks();
     recording.graph = torch_graph_->raw_cuda_graph();
     recording.mode = settings_.mode;
     recording.stream_priority = priority_;
@@ -279,6 +290,7 @@ class Capture::State : public Probe {
   std::optional<Tracing> tracing_;
   std::optional<Workspaces> workspaces_;
   std::optional<Quarantine> quarantine_;
+  std::optional<Constants> constants_;
 
   std::mutex mutex_;
   std::atomic<Phase> phase_ = Phase::Starting;

@@ -18,6 +18,7 @@ namespace cudagraph_ext::detail {
 struct Recording {
   std::shared_ptr<Pool> pool;
   std::shared_ptr<void> torch_graph;  ///< Owns `graph`, a count on the pool, and `draws`' words.
+  std::shared_ptr<const void> constants;  ///< The blocks that its uploads copy from.
   cudaGraph_t graph = nullptr;
   CaptureMode mode = CaptureMode::RELAXED;
   int stream_priority = 0;             ///< Every kernel node has it, unless a rule says otherwise.

@@ -234,6 +234,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
     if (auto fallback = weigh_segment(tracer, inputs.bytes(), result)) return *fallback;
   }
   seen->fingerprint = trace.fingerprint;
+  seen->constants = trace.constants;
   seen->device = *device;
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
   learn_outside(*seen, tracer.footprint().outside());

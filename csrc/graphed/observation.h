@@ -16,6 +16,7 @@ namespace cudagraph_ext::detail {
 struct Observation {
   std::shared_ptr<Watch> watch;
   std::optional<uint64_t> fingerprint;
+  std::optional<uint64_t> constants;
   c10::DeviceIndex device = 0;
   std::vector<WeakTensor> leaves;       ///< The outside tensors that may have a `.grad`.
   std::vector<OutsideStorage> written;  ///< Outside memory that it writes.

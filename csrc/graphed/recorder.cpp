@@ -156,6 +156,10 @@ class Recorder {
       return Reason{"", "changes the storage or requires_grad of a tensor that it holds", "",
                     "Change it outside the call."};
     }
+    const uint64_t constants = tracer().trace().constants;
+    if (constants != 0 && seen_.constants.value_or(constants) != constants) {
+      return upload_reason(" that differs from call to call");
+    }
     const bool same = !seen_.fingerprint || *seen_.fingerprint == tracer().trace().fingerprint;
     if (!same && seen_.asked_if_capturing) {
       ledger_.note(

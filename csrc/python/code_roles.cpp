@@ -20,6 +20,21 @@ bool derives_from(PyObject* object, Words prefixes) {
   return false;
 }
 
+/// The dotted name of a built-in function's module, or of the native class that it is a method of.
+std::string_view origin_of(const PyCFunctionObject& function) {
+  if (function.m_module != nullptr && PyUnicode_Check(function.m_module)) {
+    return utf8(function.m_module);
+  }
+  PyObject* self = function.m_self;
+  if (self == nullptr) return "builtins";  // A static method, such as `str.maketrans`.
+  if (PyModule_Check(self) || PyCapsule_CheckExact(self)) return {};
+  // Python's own types, and the classes written in Python, have no module in their names.
+  const PyTypeObject* type =
+      PyType_Check(self) ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self);
+  while (type != nullptr && !has_one_of(type->tp_name, {"."})) type = type->tp_base;
+  return type == nullptr ? "builtins" : type->tp_name;
+}
+
 Role role_in_torch(std::string_view file, std::string_view name) {
   if (file == "nn/modules/module.py" && name == "_call_impl") return Role::ModuleCall;
   if (file == "cuda/graphs.py" && name == "is_current_stream_capturing")
@@ -68,6 +83,17 @@ Role role_of(PyCodeObject* code) {
     }
   }
   return Role::None;
+}
+
+bool is_self_contained_call(PyObject* builtin) {
+  if (!PyCFunction_Check(builtin)) return false;
+  const std::string_view origin = origin_of(*reinterpret_cast<PyCFunctionObject*>(builtin));
+  return is_one_of(
+      origin.substr(0, origin.find('.')),
+      {"torch",     "builtins",  "math",        "cmath",        "sys",          "re",
+       "_sre",      "itertools", "collections", "_collections", "functools",    "_functools",
+       "_operator", "_abc",      "_bisect",     "_heapq",       "_contextvars", "_thread",
+       "_typing",   "_warnings", "weakref",     "_weakref"});
 }
 
 std::optional<Reason> objection_to(Role role) {

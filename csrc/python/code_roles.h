@@ -35,6 +35,10 @@ std::optional<Reason> objection_to(Role role);
 /// Checkpointing saves and restores generators in a way that a graph repeats.
 std::optional<Reason> objection_to(PyObject* builtin, bool checkpointing);
 
+/// Whether this built-in function is torch's, or one of Python's that knows nothing of the world
+/// outside the process, such as the clock or a file.
+bool is_self_contained_call(PyObject* builtin);
+
 /// Whether the code is in torch, in this package or in Python's own library.
 bool is_library(PyCodeObject* code);
 

@@ -46,7 +46,8 @@ py::object module_of(PyFrameObject* frame) {
 
 }  // namespace
 
-PythonFollower::PythonFollower(py::handle site) : for_wrapper_(!site.is_none()) {
+PythonFollower::PythonFollower(py::handle site)
+    : for_wrapper_(!site.is_none()), self_contained_(for_wrapper_) {
   const py::gil_scoped_acquire gil;
   // The first uses of these import, which must not happen in the hook.
   is_module(Py_None);
@@ -159,6 +160,9 @@ int PythonFollower::on_event(PyObject* self, PyFrameObject* frame, int what, PyO
                (!in_machinery || role_of(code_of(frame)) == Role::Compiler)) {
       follower.on_call(frame);
     } else if (what == PyTrace_C_CALL && !in_machinery && follower.for_wrapper_) {
+      if (follower.self_contained_ && !is_self_contained_call(argument)) {
+        follower.self_contained_ = false;
+      }
       if (auto reason = objection_to(argument, follower.checkpointing_)) {
         follower.object(*std::move(reason));
       }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
@@ -28,6 +29,7 @@ class PythonFollower : public Follower {
   void enter_backward() override;
   void leave_backward() override;
   void unlocked(c10::function_ref<void()> work) override;
+  bool is_self_contained() override { return self_contained_; }
   bool tolerates_uncached_casts() override { return known_uncompiled_; }
   void finish() override;
 
@@ -85,6 +87,7 @@ class PythonFollower : public Follower {
   std::string prefix_;
   const char* aside_ = nullptr;
   bool for_wrapper_;
+  std::atomic<bool> self_contained_;
   bool finished_ = false;
   bool paused_collector_ = false;
   bool ran_code_ = false;

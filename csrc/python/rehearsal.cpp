@@ -46,6 +46,16 @@ py::tuple trace(py::handle callee, const py::tuple& values) {
   });
 }
 
+/// Makes the call. Returns whether a graph could hold what it uploads.
+bool is_self_contained(py::handle callee, const py::tuple& values) {
+  return with_call(callee, values, [](LiveCall& call) {
+    const auto follower = call.follow();
+    call.run();
+    follower->finish();
+    return follower->is_self_contained();
+  });
+}
+
 std::shared_ptr<Watch> watch(py::handle callee, const py::tuple& values) {
   return with_call(callee, values, [](LiveCall& call) { return call.watch(); });
 }
@@ -62,6 +72,7 @@ void bind_rehearsal(py::module_& parent) {
   py::module_ module = parent.def_submodule("_rehearsal");
   py::class_<Watch, std::shared_ptr<Watch>>(module, "Watch").def("difference", difference);
   module.def("signature", signature).def("trace", trace).def("watch", watch);
+  module.def("is_self_contained", is_self_contained);
 }
 
 }  // namespace cudagraph_ext::detail

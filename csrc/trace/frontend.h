@@ -21,6 +21,9 @@ class Frontend {
   /// Bracket each step of a backward pass, on the thread that runs it. They may nest.
   virtual void enter_backward() {}
   virtual void leave_backward() {}
+  /// Whether all that the call has computed on the CPU so far follows from what guards see.
+  virtual bool is_self_contained() { return false; }
+
   /// Whether the call would not notice autocast's cache being off. Dynamo would compile again.
   virtual bool tolerates_uncached_casts() { return true; }
   /// Runs `work`, which may wait for another thread, without the language's interpreter lock.

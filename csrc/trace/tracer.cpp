@@ -1,5 +1,6 @@
 #include "tracer.h"
 
+#include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/function.h>
@@ -22,6 +23,7 @@ struct Tracer::Context : at::ObserverContext {
   Operator record;
   bool on_gpu = false;
   bool writes = false;
+  bool uploads_constant = false;
   uint64_t sequence_number = at::sequence_number::peek();
   std::vector<WeakStorage> results;  ///< At any depth.
 
@@ -42,6 +44,11 @@ Allocations* current_allocations() {
 Reason several_devices_reason() {
   return because("uses more than one GPU",
                  "Set cg.configure(enable_multi_device=True) to replay each GPU's modules.");
+}
+
+Reason upload_reason(const std::string& detail) {
+  return because("copies data from the CPU to the GPU" + detail,
+                 "Make the tensor once, as a buffer, or pass it in already on the GPU.");
 }
 
 Tracer::Tracer(Frontend* frontend, Probe* probe)
@@ -167,7 +174,7 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
   }
   record.understood &= facts.understood;
   record.flops += estimate_flops(facts, arguments_of(facts, event));
-  object_to_transfers(facts, event);
+  note_transfer(context, event);
   note_arguments(context, event);
   {
     const std::lock_guard lock(mutex_);
@@ -184,23 +191,39 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
       trace_.rnn_dropout |= arguments_of(facts, event)[kDropout].toDouble() > 0;
     }
   }
-  if (probe_ != nullptr) probe_->before({facts, event, record, outermost});
+  if (probe_ != nullptr)
+    probe_->before({facts, event, record, outermost, context.uploads_constant});
 }
 
-void Tracer::object_to_transfers(const OperatorFacts& facts, const at::RecordFunction& event) {
+void Tracer::note_transfer(Context& context, const at::RecordFunction& event) {
+  const OperatorFacts& facts = *context.facts;
   if (!facts.reads_to_host && !facts.copies) return;
   const at::Tensor& first = arguments_of(facts, event)[0].toTensor();
   const at::Tensor& source = facts.copies ? arguments_of(facts, event)[1].toTensor() : first;
-  const std::string by = " (" + Context::open->record.name + ")";
+  const std::string by = " (" + context.outermost->record.name + ")";
   if (source.is_cuda() && (facts.reads_to_host || (first.is_cpu() && first.numel() > 0))) {
-    object({"", "reads a value from the GPU" + by, "",
-            "Keep the value on the GPU (torch.where, a mask), or read it outside the call."},
-           false);
-  } else if (facts.copies && source.is_cpu() && first.is_cuda() && first.numel() > 0) {
-    object({"", "copies data from the CPU to the GPU" + by, "",
-            "Make the tensor once, as a buffer, or pass it in already on the GPU."},
+    object(because("reads a value from the GPU" + by,
+                   "Keep the value on the GPU (torch.where, a mask), or read it outside the call."),
            false);
   }
+  if (!facts.copies || !source.is_cpu() || !first.is_cuda() || first.numel() == 0) return;
+  context.uploads_constant = is_constant_upload(first, source);
+  if (!context.uploads_constant) return object(upload_reason(by), false);
+  const std::lock_guard lock(mutex_);
+  trace_.constants = fingerprint_of_contents(source, trace_.constants + 1);
+}
+
+/// A few values from the CPU are no different from an operator's scalar arguments, if the guards
+/// cover where they came from. The GPU may still be writing to pinned memory, which no guard sees.
+bool Tracer::is_constant_upload(const at::Tensor& target, const at::Tensor& source) {
+  const auto is_small = [](const c10::TensorImpl& tensor) {
+    return is_plain(tensor) && extent_of(tensor).bytes() <= Footprint::kMaxGuardedBytes;
+  };
+  return frontend_ != nullptr && frontend_->is_self_contained() && !foreign_cpu_data_ &&
+         is_small(*source.unsafeGetTensorImpl()) && is_small(*target.unsafeGetTensorImpl()) &&
+         target.is_non_overlapping_and_dense() &&
+         allocations_.find(extent_of(*target.unsafeGetTensorImpl()).begin).bytes() > 0 &&
+         !at::globalContext().isPinnedPtr(storage_data(source.storage()), at::kCUDA);
 }
 
 void Tracer::note_arguments(Context& context, const at::RecordFunction& event) {
@@ -232,6 +255,7 @@ void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effe
     return;
   }
   const bool writes = effect != Effect::Reads;
+  if (writes && tensor.is_cpu() && !context.facts->understood) foreign_cpu_data_ = true;
   bool elsewhere = false;
   {
     const std::lock_guard lock(mutex_);
@@ -283,6 +307,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
       footprint_.made(tensor);
     });
   }
+  if (!facts.understood && result_on_cpu) foreign_cpu_data_ = true;
   if (facts.generator_argument >= 0 && result_on_cpu) {
     object({"", "draws random numbers on the CPU (" + record.name + ")", "",
             "Draw them on the GPU, or outside the call."});
@@ -293,7 +318,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
       context.writes |= !facts.only_allocates;
     }
   }
-  if (probe_ != nullptr) probe_->after({facts, event, record, outermost});
+  if (probe_ != nullptr) probe_->after({facts, event, record, outermost, context.uploads_constant});
   if (!outermost) return;
   const auto key = [](const Access& access) {
     return std::tie(access.begin, access.end, access.use);

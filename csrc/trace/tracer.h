@@ -26,6 +26,7 @@ struct Step {
   const at::RecordFunction& event;
   Operator& outermost;
   bool is_outermost;
+  bool uploads_constant;  ///< It copies to the GPU what every replay would copy.
 };
 
 /// A capture's side of the trace. It is called on the thread that runs the operator.
@@ -50,7 +51,8 @@ struct Trace {
   std::vector<Operator> operators;
   /// The operators outside backward passes, with their shapes and scalar arguments.
   uint64_t fingerprint = 0;
-  size_t launches = 0;  ///< Operators that did work on a GPU.
+  uint64_t constants = 0;  ///< A hash of the constants that it uploaded.
+  size_t launches = 0;     ///< Operators that did work on a GPU.
   std::optional<c10::DeviceIndex> device;
   std::optional<Reason> objection;  ///< The first.
   /// Whether an objection was about more than moving data between the GPU and the CPU.
@@ -64,6 +66,7 @@ struct Trace {
 };
 
 Reason several_devices_reason();
+Reason upload_reason(const std::string& detail);
 
 /// Observes the operators of one call, on its thread and on autograd's. Read `trace()` and
 /// `footprint()` from the calling thread, while no backward pass runs.
@@ -93,7 +96,8 @@ class Tracer : public c10::DebugInfoBase {
   void end_operator(Context& context, const at::RecordFunction& event);
   void note_arguments(Context& context, const at::RecordFunction& event);
   void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
-  void object_to_transfers(const OperatorFacts& facts, const at::RecordFunction& event);
+  void note_transfer(Context& context, const at::RecordFunction& event);
+  bool is_constant_upload(const at::Tensor& target, const at::Tensor& source);
   void note_births(const Context& context);
   void note_backward_node(const at::RecordFunction& event);
   std::string module();
@@ -103,6 +107,7 @@ class Tracer : public c10::DebugInfoBase {
   const std::string* region_;
   std::weak_ptr<Tracer> self_;
   std::atomic<bool> stopped_ = false;
+  std::atomic<bool> foreign_cpu_data_ = false;  ///< An unknown operator has written on the CPU.
   std::mutex mutex_;
   Allocations allocations_;
   Footprint footprint_;

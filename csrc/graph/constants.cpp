@@ -1,0 +1,56 @@
+#include "constants.h"
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include <utility>
+
+#include "../driver/error.h"
+#include "../driver/transfer.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+const at::Tensor& target_of(const Step& step) {
+  return arguments_of(step.facts, step.event)[0].toTensor();
+}
+
+at::DataPtr& data_of(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+}
+
+}  // namespace
+
+Constants::Detour::Detour(const Step& step, c10::cuda::CUDAStream side)
+    : event(&step.event),
+      stream(side),
+      target(target_of(step).storage()),
+      extent(extent_of(*target_of(step).unsafeGetTensorImpl())),
+      block(c10::Storage::use_byte_size_t(), static_cast<int64_t>(extent.bytes()),
+            c10::cuda::CUDACachingAllocator::get()) {
+  const uintptr_t offset = extent.begin - address(storage_data(target));
+  own_data = std::exchange(
+      data_of(target), at::DataPtr(pointer(address(storage_data(block)) - offset), side.device()));
+}
+
+Constants::Detour::~Detour() { data_of(target) = std::move(own_data); }
+
+void Constants::before(const Step& step) {
+  if (!step.uploads_constant) return;
+  const c10::DeviceIndex device = target_of(step).device().index();
+  if (!side_) side_.emplace(device, 0);
+  detour_.emplace(step, c10::cuda::getStreamFromExternal(side_->get(), device));
+}
+
+void Constants::after(const Step& step) {
+  if (!detour_ || detour_->event != &step.event) return;
+  const Copy copy{storage_data(detour_->block), pointer(detour_->extent.begin),
+                  detour_->extent.bytes()};
+  const cudaError_t uploaded = cudaStreamSynchronize(detour_->stream.current_stream());
+  allocations_.forget(address(copy.from));
+  blocks_->push_back(detour_->block);
+  detour_.reset();
+  check(uploaded, "upload a constant");
+  check(copy_on(c10::cuda::getCurrentCUDAStream(), copy), "copy a constant");
+}
+
+}  // namespace cudagraph_ext::detail
