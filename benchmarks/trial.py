@@ -93,7 +93,7 @@ def run(name: str, trains: bool, row: Row) -> None:
     # A call that stays partly eager is slow and varies, so it takes longer to time.
     seconds, rounds = 0.12, 3
     if cg.explain(wrapper).reasons:
-        seconds, rounds = 0.8, 8
+        seconds, rounds = 0.8, 20
         time_calls(wrapped.call, inputs, _SEGMENT_CALLS)
     with row.alone(), row.step("time"):
         times = time_in_turns(

@@ -3,7 +3,9 @@
 import dataclasses
 import dis
 import functools
+import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -19,6 +21,7 @@ STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 
 _LIBRARIES = frozenset({"torch", "triton", __package__, *sys.stdlib_module_names}) - {"test"}
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr"})
+_FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{} ]*})")
 _SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_CONST")
 
 
@@ -55,6 +58,19 @@ class Text:
         """The `names` but for those that it only calls, as `step` in `optimizer.step()`."""
         used = {i.argval for i in self._instructions if i.opcode in dis.hasname and not _calls(i)}
         return frozenset((*used, *_strings(self.code.co_consts)))
+
+    @functools.cached_property
+    def compares_objects(self) -> bool:
+        """Whether it may ask if an input is some other tensor, as in `x is self.empty`."""
+        return any(
+            step.opname == "IS_OP" and before.opname != "LOAD_CONST"
+            for before, step in itertools.pairwise(self._instructions)
+        )
+
+    @functools.cached_property
+    def matches_classes(self) -> bool:
+        """Whether it reads the attributes that a class's `__match_args__` names."""
+        return any(step.opname == "MATCH_CLASS" for step in self._instructions)
 
     @functools.cached_property
     def imports(self) -> frozenset[str]:
@@ -114,6 +130,8 @@ def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]
     for constant in constants:
         if isinstance(constant, str) and constant.isidentifier():
             yield constant
+        elif isinstance(constant, str):
+            yield from _FORMATTED_ATTRIBUTE.findall(constant)
         elif isinstance(constant, tuple | frozenset):
             yield from _strings(constant)
 

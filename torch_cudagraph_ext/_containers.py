@@ -50,7 +50,7 @@ def classify(cls: type) -> int:
     if issubclass(cls, _VALUES) or (cls.__module__ == "numpy" and cls.__name__.startswith("bool")):
         return VALUE
     if issubclass(cls, (*_BUILT_IN, slice)) or (
-        _is_plain(cls)
+        is_plain(cls)
         and not issubclass(cls, torch.nn.Module)
         and (dataclasses.is_dataclass(cls) or issubclass(cls, (Mapping, Sequence)))
     ):
@@ -58,7 +58,7 @@ def classify(cls: type) -> int:
     return SINGLETON if issubclass(cls, (type, types.ModuleType)) else OBJECT
 
 
-def _is_plain(cls: type) -> bool:
+def is_plain(cls: type) -> bool:
     """Whether its instances are nothing but their attributes."""
     return all(
         base in (object, types.SimpleNamespace)
@@ -94,7 +94,7 @@ def take_apart(value: Any) -> Parts | None:
     elif isinstance(value, _BUILT_IN):
         native: Any = next(base for base in _BUILT_IN if isinstance(value, base))
         items = list(native.__iter__(value))
-    elif not _is_plain(cls) or hasattr(cls, "__del__"):
+    elif not is_plain(cls) or hasattr(cls, "__del__"):
         return None
     attributes = dict(getattr(value, "__dict__", {}))
     for name, slot in slots_of(cls).items():
@@ -114,7 +114,7 @@ def _holds_native(value: object) -> bool:
     return isinstance(value, list) and any(
         classify(type(item)) == OBJECT
         and not isinstance(item, torch.Tensor)
-        and not _is_plain(type(item))
+        and not is_plain(type(item))
         for item in value
     )
 

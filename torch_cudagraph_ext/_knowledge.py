@@ -33,6 +33,9 @@ class Names:
     prefixes: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
 
+    def copy(self) -> "Names":
+        return Names(*(set(words) for words in vars(self).values()))
+
     def add(self, text: _code.Text, scope: Namespace) -> frozenset[str] | None:
         """Return the globals of this code that are to be watched, if any are."""
         module = scope.get("__name__")
@@ -70,6 +73,8 @@ class Knowledge:
         self.wide_types: frozenset[type] = frozenset()
         """Types that were given to code which computes names, so that all attributes count."""
         self.compiled = False
+        self.compares_objects = False
+        self.matches_classes = False
         self.follows = 0
         self.generators: list[Any] = []
         """NumPy's that the state holds. No hook sees a draw, so their states are compared."""
@@ -78,16 +83,30 @@ class Knowledge:
     def add(self, found: Iterable[tuple[CodeType, Namespace]]) -> bool:
         """Return whether any of the code is new. Threads may read while another adds."""
         fresh = {id(code): (code, scope) for code, scope in found if id(code) not in self.code}
-        names = Names(*(set(words) for words in vars(self.names).values()))
+        names = self.names.copy()
         namespaces = dict(self.globals)
         for code, scope in fresh.values():
             if code.co_filename.startswith(_code.OWN_FOLDER):
                 continue
-            used = names.add(_code.read(code), scope)
+            text = _code.read(code)
+            used = names.add(text, scope)
+            if not _code.is_library(scope.get("__name__")):
+                self.compares_objects |= text.compares_objects
+                self.matches_classes |= text.matches_classes
             if used is not None:
                 namespaces[id(scope)] = scope, used | namespaces.get(id(scope), (scope, used))[1]
         self.code, self.names, self.globals = {**self.code, **fresh}, names, namespaces
         return bool(fresh)
+
+    def mention(self, words: set[str]) -> bool:
+        """Take in names that stand in data and not in code. Return whether any is new."""
+        if words <= self.names.users & self.names.data:
+            return False
+        names = self.names.copy()
+        for known in (names.every, names.modules, names.users, names.data):
+            known |= words
+        self.names = names
+        return True
 
     def widen(self, found: Iterable[tuple[CodeType, type]]) -> bool:
         """Return whether any of the types that code with computed names was given is new."""
@@ -144,7 +163,9 @@ class Knowledge:
 
 def is_numpy_generator(value: object) -> bool:
     random = sys.modules.get("numpy.random")
-    return random is not None and isinstance(value, random.RandomState | random.Generator)
+    return random is not None and isinstance(
+        value, random.RandomState | random.Generator | random.BitGenerator
+    )
 
 
 def _position(generator: Any) -> bytes:

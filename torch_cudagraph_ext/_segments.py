@@ -1,5 +1,6 @@
 """Replays the modules that a call makes, where the call itself cannot be captured."""
 
+import enum
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,8 +12,9 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
 from . import _C
+from ._kinds import Passage
 from ._knowledge import Knowledge, Namespace, ReasonFields
-from ._state import Passage, State
+from ._state import State
 
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
 _CALL, _FORWARD = "_compiled_call_impl", "forward"
@@ -63,8 +65,9 @@ class Site:
         self._segments: dict[tuple[int, str], tuple[Callable[..., Any], Site]] = {}
         self._rest = 0
 
-    def state(self, arguments: list[object]) -> State:
-        return State(self.knowledge, self._target, arguments, self.prefix)
+    def state(self, arguments: list[object], constants: list[object]) -> State:
+        kinds: list[object] = [it for it in constants if isinstance(it, type | enum.Enum)]
+        return State(self.knowledge, self._target, arguments, kinds, self.prefix)
 
     def learn(
         self,

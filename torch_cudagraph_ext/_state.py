@@ -1,14 +1,14 @@
 """Finds the Python state that a call can read. The engine then watches it for changes."""
 
+import builtins
 import collections
 import contextlib
 import contextvars
-import dataclasses
-import functools
 import gc
-import io
 import logging
+import operator
 import os
+import re
 import sys
 import threading
 import types
@@ -20,56 +20,15 @@ import torch
 
 from . import _code, _objections
 from ._containers import COMPARED_TYPES, HEAP_TYPE, slots_of
+from ._kinds import COMPILER_PACKAGES, INERT, LINKS, Passage, buffer_bytes, is_record, is_users
 from ._knowledge import Knowledge, ReasonFields, is_numpy_generator
-
-# The same numbers as in the engine's snapshot.h.
-DICT, SEQUENCE, CELL, CONTEXT_VAR, SLOT, THREAD_DICT, OBJECT, BUFFER = range(8)
+from ._places import BUFFER, CELL, CONTEXT_VAR, DICT, OBJECT, SEQUENCE, SLOT, THREAD_DICT, Path
 
 _MAX_BUFFER_BYTES = 1 << 16
+_MAX_TENSOR_BYTES = 4096
+"""Up to this size, the engine compares a CPU tensor's contents."""
 _MAX_OBJECTS = 500_000
-_REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
-_COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
-_INERT = (io.IOBase, types.CodeType, types.FrameType, torch.Generator)
-_LINKS = {
-    types.MethodType: ("__func__", "__self__"),
-    types.BuiltinMethodType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-    functools.partial: ("func", "args", "keywords"),
-}
-
-
-class Passage:
-    """Marks our own objects, which stand for what `_cg_original` is."""
-
-    __slots__ = ()
-    _cg_original: Any
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Path:
-    """How a value was reached, for messages."""
-
-    parent: "Path | None"
-    key: str | int
-    module: str = ""
-
-    def keys(self) -> list[str | int]:
-        own = [] if self.key in _REGISTRIES else [self.key]
-        return own if self.parent is None else self.parent.keys() + own
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users(cls: type) -> bool:
-    """Whether no library's code looks at its instances, but for `torch.nn`'s at a module."""
-    return all(
-        not _code.is_library(base.__module__)
-        or base.__module__.startswith("torch.nn.modules.")
-        or base.__module__ in ("builtins", "types", "argparse", "abc", "typing")
-        for base in cls.__mro__
-    )
+_VERSION = vars(torch._C.TensorBase)["_version"]
 
 
 class State:
@@ -78,17 +37,30 @@ class State:
     An attribute counts if the code that ran names it; a container counts whole.
     """
 
-    def __init__(self, knowledge: Knowledge, target: object, arguments: list[object], prefix: str):
+    def __init__(
+        self,
+        knowledge: Knowledge,
+        target: object,
+        arguments: list[object],
+        kinds: list[object],
+        prefix: str,
+    ):
+        """`kinds` are the classes of the containers among the arguments, and their enums."""
         self._knowledge = knowledge
         self._arguments = {id(argument) for argument in arguments}
         self.objection: ReasonFields | None = None
         self.reads_gradients = "grad" in knowledge.names.every
-        self._differentiates = knowledge.ran("autograd/graph.py", "_engine_run_backward")
+        self.compares_objects = knowledge.compares_objects
+        self._meets_hooks = knowledge.ran("autograd/graph.py", "_engine_run_backward") or (
+            knowledge.ran("_tensor.py", "register_hook")
+        )
         roots = [(target, Path(None, "self", prefix))]
-        roots += [(argument, Path(None, type(argument).__name__, prefix)) for argument in arguments]
+        roots += [(it, Path(None, type(it).__name__, prefix)) for it in (*arguments, *kinds)]
         self._walk(roots, prefix)
         # Compiled code has the user's functions inlined, so they never run and must be found.
-        while knowledge.compiled and knowledge.add(self._unrun):
+        while knowledge.mention(self._mentioned) or (
+            knowledge.compiled and knowledge.add(self._unrun)
+        ):
             self._walk(roots, prefix)
         knowledge.generators = self._generators
         self.objection = self.objection or _objections.find(knowledge, self._trainers)
@@ -120,19 +92,11 @@ class State:
         self._seen: dict[tuple[int, bool], object] = {}
         self._shared: set[int] = set()
         self._unrun: list[tuple[types.CodeType, dict[str, Any]]] = []
+        self._mentioned: set[str] = set()
         self._generators: list[object] = []
         self._trainers: list[object] = []
         self._open = collections.deque((value, path, False) for value, path in roots)
-        for scope, names in self._knowledge.globals.values():
-            inert = _code.is_library(scope.get("__name__"))
-            self._place(DICT, scope, names, Path(None, "", prefix))
-            for name in names & scope.keys():
-                if not (inert and isinstance(scope[name], types.ModuleType | type)):
-                    self._reach(scope[name], Path(None, name, prefix), name in self._names.wide)
-        if not self._names.users.isdisjoint({"environ", "getenv"}):
-            self._reach(vars(os.environ)["_data"], Path(None, "environ", prefix))
-        for name in self._names.imports:
-            self._reach(sys.modules.get(name), Path(None, name, prefix))
+        self._reach_globals(prefix)
         while self._open:
             value, path, wide = self._open.popleft()
             if (id(value), wide) in self._seen or (id(value), True) in self._seen:
@@ -148,6 +112,20 @@ class State:
         self._scripted = bool(self.scripts)
         self.places = [(k, it, detail, id(it) in self._shared) for k, it, detail, _ in self.places]
 
+    def _reach_globals(self, prefix: str) -> None:
+        for scope, names in self._knowledge.globals.values():
+            inert = _code.is_library(scope.get("__name__"))
+            self._place(DICT, scope, names, Path(None, "", prefix))
+            for name in names & scope.keys():
+                if not (inert and isinstance(scope[name], types.ModuleType | type)):
+                    self._reach(scope[name], Path(None, name, prefix), name in self._names.wide)
+        if not self._names.users.isdisjoint({"environ", "getenv"}):
+            self._reach(vars(os.environ)["_data"], Path(None, "environ", prefix))
+        self._visit_dict_of(builtins, Path(None, "builtins", prefix))
+        by_name = not self._names.users.isdisjoint({"modules", "import_module"})
+        for name in self._names.imports | (self._names.users if by_name else set()):
+            self._reach(sys.modules.get(name), Path(None, name, prefix))
+
     def _reach(self, value: object, path: Path, wide: bool = False) -> None:
         if type(value) not in COMPARED_TYPES:
             self._open.append((value, path, wide))
@@ -157,7 +135,7 @@ class State:
         self._paths.append(path)
 
     def _object(self, cause: str, path: Path) -> None:
-        words = [key for key in path.keys() if isinstance(key, str) and key]
+        words = path.words()
         self.objection = self.objection or (
             path.module,
             f"{cause} ({'.'.join(words)})",
@@ -171,8 +149,8 @@ class State:
             self._visit_tensor(value, path)
         elif issubclass(cls, Passage):
             self._reach(value._cg_original, path, wide)
-        elif cls in _LINKS:
-            for link in _LINKS[cls]:
+        elif cls in LINKS:
+            for link in LINKS[cls]:
                 self._reach(getattr(value, link), path)
         elif cls is types.FunctionType:
             self._visit_function(value, path)
@@ -192,9 +170,11 @@ class State:
         elif cls is contextvars.ContextVar:
             self._place(CONTEXT_VAR, value, None, path)
             self._reach(value.get(None), path)
+        elif cls in (operator.attrgetter, operator.methodcaller):
+            self._mentioned.update(re.findall(r"\w+", " ".join(re.findall("'(.*?)'", repr(value)))))
         elif is_numpy_generator(value):
             self._generators.append(value)
-        elif issubclass(cls, _INERT):
+        elif issubclass(cls, INERT):
             pass
         elif (
             hasattr(cls, "__next__")
@@ -205,14 +185,21 @@ class State:
         else:
             self._visit_contents(value, path, wide)
             if issubclass(cls, torch.nn.Module) or not str(cls.__module__).startswith(
-                _COMPILER_PACKAGES
+                COMPILER_PACKAGES
             ):
                 self._visit_instance(value, path, wide)
 
     def _visit_tensor(self, tensor: torch.Tensor, path: Path) -> None:
         self.tensors.append(tensor)
         self._visit_dict_of(tensor, path)
-        if self._differentiates and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        self._reach(type(tensor), path)
+        if "_version" in self._names.users:
+            self._place(SLOT, tensor, _VERSION, Path(path, "_version", path.module))
+        # No operator is run to read a tensor in these ways.
+        if tensor.is_cpu and not self._names.users.isdisjoint({"numpy", "tolist"}):
+            if tensor.layout == torch.strided and tensor.nbytes > _MAX_TENSOR_BYTES:
+                self._object("uses a large array on the CPU", path)
+        if self._meets_hooks and type(tensor) in (torch.Tensor, torch.nn.Parameter):
             self._reach(tensor._backward_hooks, path)
             self._reach(tensor._post_accumulate_grad_hooks, path)
 
@@ -220,6 +207,11 @@ class State:
         cls = type(value)
         if issubclass(cls, dict):
             self._place(DICT, value, None, path)
+            if issubclass(cls, collections.OrderedDict) and dict.__len__(value) > 1:
+                self._place(SEQUENCE, value, None, path)  # Its order is not in the dict.
+                self._shared.add(id(value))
+            elif issubclass(cls, collections.defaultdict):
+                self._visit_slot(value, collections.defaultdict, "default_factory", path)
             children = path.key == "_modules"
             for key, item in list(dict.items(value)):
                 label = key if type(key) in (str, int) else "..."
@@ -233,11 +225,22 @@ class State:
             for index, item in enumerate(list(value)):
                 if type(item) not in COMPARED_TYPES:
                     self._reach(item, Path(path, index, path.module), wide)
-        elif cls.__name__ in ("ndarray", "bytearray", "array", "memmap"):
-            if getattr(value, "nbytes", len(value) if cls is bytearray else 0) > _MAX_BUFFER_BYTES:
-                self._object("uses a large array on the CPU", path)
-            elif getattr(getattr(value, "dtype", None), "kind", "f") in "biufc":
-                self._place(BUFFER, value, None, path)
+        elif (size := buffer_bytes(value)) is not None:
+            self._visit_buffer(value, size, path)
+
+    def _visit_buffer(self, value: Any, size: int, path: Path) -> None:
+        if size > _MAX_BUFFER_BYTES:
+            return self._object("uses a large array on the CPU", path)
+        self._place(BUFFER, value, None, path)
+        if isinstance(vars(type(value)).get("shape"), types.GetSetDescriptorType):
+            self._visit_slot(value, type(value), "shape", path)
+        if getattr(value, "dtype", None) == "object":
+            self._reach_all(value.flat, path)
+        return None
+
+    def _visit_slot(self, holder: object, cls: type, name: str, path: Path) -> None:
+        self._place(SLOT, holder, vars(cls)[name], path)
+        self._reach(getattr(holder, name), path)
 
     def _visit_instance(self, value: Any, path: Path, wide: bool) -> None:
         cls = type(value)
@@ -249,6 +252,11 @@ class State:
             self._trainers.append(value)
         if cls.__flags__ & HEAP_TYPE:
             self._reach(cls, path)
+        # Native code reads the fields that these list.
+        if self._knowledge.matches_classes:
+            self._mentioned.update(getattr(cls, "__match_args__", ()))
+        if "__pydantic_serializer__" in self._names.users:
+            self._mentioned.update(getattr(cls, "__pydantic_fields__", ()))
         for name, slot in slots_of(cls).items():
             if wide or name in self._names.every:
                 self._place(SLOT, value, slot, Path(path, name, path.module))
@@ -273,7 +281,7 @@ class State:
     def _names_on(self, cls: type, attributes: dict[str, Any]) -> set[str]:
         """A trainer's `self.step` is not read by `optimizer.step()`, nor its `lr` by Adam."""
         known = self._names
-        names = known.modules if _is_users(cls) else known.every
+        names = known.modules if is_users(cls) else known.every
         called = {
             name
             for name in attributes.keys() & self._only_called
@@ -293,8 +301,11 @@ class State:
     ) -> None:
         for name in list(attributes) if names is None else attributes.keys() & names:
             value = attributes.get(name)
-            if type(value) not in COMPARED_TYPES:
-                leads_on = all_wide or (wide and (name in self._names.wide or name == "_modules"))
+            cls: type = type(value)
+            if cls not in COMPARED_TYPES:
+                leads_on = all_wide or (
+                    wide and (name in self._names.wide or name == "_modules" or is_record(cls))
+                )
                 self._open.append((value, Path(path, name, path.module), leads_on))
 
     def _visit_function(self, function: types.FunctionType, path: Path) -> None:
@@ -309,7 +320,7 @@ class State:
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             contents = gc.get_referents(cell)
-            if str(module).startswith(_COMPILER_PACKAGES):
+            if str(module).startswith(COMPILER_PACKAGES):
                 # Of a compiler's own state, only the way to what it compiled matters.
                 self._reach_all(contents if name == "fn" else (), path)
             elif name != "__class__":
@@ -319,7 +330,7 @@ class State:
             self._reach_all((function.__defaults__, function.__kwdefaults__), path)
             self._visit_dict_of(function, path)
         if own:  # A notebook reloads these.
-            for name in ("__code__", "__defaults__"):
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._place(SLOT, function, vars(types.FunctionType)[name], path)
 
     def _visit_dict_of(self, holder: object, path: Path) -> None:
@@ -343,7 +354,7 @@ class State:
             names = names.union(k for k, v in attributes.items() if type(v) in COMPARED_TYPES)
         self._place(DICT, attributes, names, path)
         self._reach_attributes(attributes, names, path, False)
-        self._reach_all(cls.__bases__, path)
+        self._reach_all((*cls.__bases__, type(cls)), path)
 
     def _visit_python_module(self, module: types.ModuleType, path: Path) -> None:
         attributes = vars(module)

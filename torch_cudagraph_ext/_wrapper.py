@@ -8,8 +8,8 @@ from typing import Any
 from torch.nn import Module
 
 from . import _C
+from ._kinds import Passage
 from ._segments import Site
-from ._state import Passage
 
 FORMAT_VERSION = 1
 """Of a pickled wrapper."""

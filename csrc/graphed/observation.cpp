@@ -1,6 +1,8 @@
 #include "observation.h"
 
 #include <c10/cuda/CUDAFunctions.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -19,10 +21,19 @@ constexpr size_t kFewestOperators = 3;
 /// Copying this much takes the GPU about as long as launching a kernel takes the host.
 constexpr size_t kCopiedBytesPerOperator = size_t{3} << 20;
 
-const void* history_of(const at::Tensor& tensor) {
-  if (!tensor.requires_grad()) return nullptr;
-  return tensor.is_leaf() ? static_cast<const void*>(tensor.unsafeGetTensorImpl())
-                          : tensor.grad_fn().get();
+InputState::History history_of(const at::Tensor& tensor) {
+  if (!tensor.requires_grad()) return {};
+  if (tensor.is_leaf()) {
+    return {tensor.unsafeGetTensorImpl(), torch::autograd::impl::hooks(tensor).size()};
+  }
+  const auto& node = tensor.grad_fn();
+  return {node.get(), node->tensor_pre_hooks().size() + node->retains_grad_hooks().size()};
+}
+
+Signature current_modes() {
+  Signature modes;
+  modes.add_modes();
+  return modes;
 }
 
 bool may_have_gradient(const at::Tensor& tensor) {
@@ -145,11 +156,12 @@ Reason changed_state(Watch& watch) {
 std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
                             Tracer& tracer) {
   if (call.changed_arguments()) {
-    return because("changes a list, dict or dataclass among its arguments",
-                   "Return the new values instead.");
+    return because(
+        "changes a list, dict or dataclass among its arguments, or a tensor's attributes",
+        "Return the new values instead.");
   }
   if (!before.holds(tensors)) {
-    return because("changes the shape, storage or autograd history of an input in place",
+    return because("changes the shape, storage, autograd history or hooks of an input in place",
                    "Use the out-of-place operator, or change the input before the call.");
   }
   if (tracer.trace().ran_backward && std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
@@ -163,6 +175,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   const std::shared_ptr<Watch> before = call.watch();
   const InputState input_state(call.inputs);
   const Inputs inputs(call.inputs);
+  const Signature modes = current_modes();
   const std::unique_ptr<Follower> follower = call.follow();
   std::optional<Tracing> tracing;
   try {
@@ -219,6 +232,10 @@ Verdict observe(Call& call, ObservationSettings settings) {
   }
   if (!reason && !seen->may_leave) reason = trace.objection;
   if (!reason && changed) reason = changed_state(*before);
+  if (!reason && current_modes() != modes) {
+    reason = because("leaves a mode or one of torch's backend flags changed",
+                     "Set it outside the call, or only for a `with` block.");
+  }
   if (!reason) reason = audit(call, call.inputs, input_state, tracer);
   Tensors result;
   try {

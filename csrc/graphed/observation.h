@@ -63,11 +63,14 @@ Verdict observe(Call& call, ObservationSettings settings);
 /// The layouts and flags of a call's inputs, which a graph cannot change for its caller.
 class InputState {
  public:
+  /// A tensor's place in autograd, and the number of hooks there.
+  using History = std::pair<const void*, size_t>;
+
   explicit InputState(at::TensorList tensors);
   [[nodiscard]] bool holds(at::TensorList tensors) const;
 
  private:
-  std::vector<std::pair<Placement, const void*>> states_;
+  std::vector<std::pair<Placement, History>> states_;
 };
 
 /// What stands against capturing a call that has just run on `tensors`, beside the trace's own

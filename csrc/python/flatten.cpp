@@ -111,6 +111,13 @@ void Flattener::visit(PyObject* value, int depth) {
   if (THPVariable_CheckExact(value)) {
     tensors_.push_back(THPVariable_Unpack(value));
     found_subclass |= signature_ != nullptr && has_attributes(value);
+    const bool dressed =
+        existed_ && (Py_TYPE(value) != reinterpret_cast<PyTypeObject*>(THPVariableClass) ||
+                     has_attributes(value));
+    if (dressed && !existed_(value)) {
+      throw Refusal{because("returns a new Parameter, or a tensor with attributes of its own",
+                            "Return a plain tensor, and the rest beside it.")};
+    }
     return emit(Kind::Tensor);
   }
   if (depth > kMaxDepth || ++items_ > kMaxItems) [[unlikely]] {
@@ -184,7 +191,13 @@ void Flattener::visit_other(PyObject* value, int depth) {
   const Nature nature = nature_of(value);
   if (nature == Nature::Value) {
     emit(Kind::Constant, 0, value);
-    if (signature_ != nullptr) signature_->add(text_of(py::repr(value).ptr()));
+    if (signature_ == nullptr) return;
+    signature_->add(text_of(py::repr(value).ptr()));
+    // A float's repr may be rounded.
+    if (PyFloat_Check(value) ||
+        std::string_view(Py_TYPE(value)->tp_name).starts_with("numpy.float")) {
+      signature_->add(std::bit_cast<int64_t>(PyFloat_AsDouble(value)));
+    }
   } else if (signature_ != nullptr && nature != Nature::Container) {
     emit(Kind::Argument, objects_.size());
     signature_->add(static_cast<int64_t>(address(Py_TYPE(value))));

@@ -75,7 +75,7 @@ bool PythonCall::changed_arguments() {
   } catch (const Refusal&) {
     return true;
   }
-  return now.hash() != given_hash_ ||
+  return now.hash() != given_hash_ || flattener.found_subclass ||
          !std::ranges::equal(tensors, rebuilt_ ? given_tensors_ : inputs, &at::Tensor::is_same) ||
          !std::ranges::equal(found, objects, [](auto& a, auto& b) { return a.is(b); });
 }
@@ -110,7 +110,12 @@ std::shared_ptr<Watch> PythonCall::watch() {
   });
   py::list arguments;
   for (const py::object& object : objects) arguments.append(object);
-  return Held::make<PythonWatch>(callee().held, callee().site.attr("state")(arguments), objects);
+  py::list constants;
+  for (const Outline::Item& item : outline().items) {
+    if (item.object) constants.append(item.object);
+  }
+  return Held::make<PythonWatch>(callee().held, callee().site.attr("state")(arguments, constants),
+                                 objects, inputs);
 }
 
 std::unique_ptr<Follower> PythonCall::follow() {

@@ -13,7 +13,8 @@ Reason to_reason(py::handle fields) {
   return {text(0), text(1), text(2), text(3)};
 }
 
-PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments)
+PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments,
+                         at::TensorList inputs)
     : state_(std::move(state)), snapshot_(state_.attr("places")) {
   // The snapshot holds an argument's contents, such as a cache's tensors, which must die with it.
   const py::cpp_function let_go([this](py::handle) { snapshot_.let_go(); });
@@ -26,13 +27,17 @@ PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments
   for (const py::handle tensor : state_.attr("tensors")) {
     tensors_.emplace_back(THPVariable_Unpack(tensor.ptr()).getIntrusivePtr());
   }
+  std::ranges::sort(tensors_, {}, &WeakTensor::_unsafe_get_target);
+  if (state_.attr("compares_objects").cast<bool>()) {
+    for (const at::Tensor& input : inputs) held_inputs_.push_back(held(input));
+  }
   for (const py::handle module : state_.attr("scripts")) scripts_.push_back(watch_script(module));
   state_.attr("let_go")();
 }
 
 Match PythonWatch::check(Call& call) {
   const auto with_gil = [&] {
-    const Match match = check(static_cast<CallWithObjects&>(call).objects);
+    const Match match = check_python(static_cast<CallWithObjects&>(call));
     if (match != Match::Holds) return match;
     for (const auto& script : scripts_) {
       differing_script_ = script.get();
@@ -45,12 +50,28 @@ Match PythonWatch::check(Call& call) {
   return with_gil();
 }
 
-Match PythonWatch::check(std::span<const py::object> arguments) {
+const c10::TensorImpl* PythonWatch::held(const at::Tensor& tensor) const {
+  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  return std::ranges::binary_search(tensors_, impl, {}, &WeakTensor::_unsafe_get_target) ? impl
+                                                                                         : nullptr;
+}
+
+bool PythonWatch::covers(PyObject* object) const {
+  return THPVariable_Check(object) ? held(THPVariable_Unpack(object)) != nullptr
+                                   : snapshot_.covers(object);
+}
+
+Match PythonWatch::check_python(const CallWithObjects& call) {
   differing_script_ = nullptr;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     differing_argument_ = i;
     if (arguments_[i].dead()) return Match::Gone;
-    if (arguments_[i].address != arguments[i].ptr()) return Match::Differs;
+    if (arguments_[i].address != call.objects[i].ptr()) return Match::Differs;
+  }
+  // A kept call has no inputs.
+  for (size_t i = 0; i < std::min(held_inputs_.size(), call.inputs.size()); ++i) {
+    differing_argument_ = i;
+    if (held(call.inputs[i]) != held_inputs_[i]) return Match::Differs;
   }
   differing_argument_.reset();
   return snapshot_.check();

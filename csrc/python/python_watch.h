@@ -19,11 +19,9 @@ class CallWithObjects : public Call {
 /// Watches the Python state that a `_state.State` describes, and the objects among the arguments.
 class PythonWatch : public Watch, public Held {
  public:
-  PythonWatch(py::object state, std::span<const py::object> arguments);
+  PythonWatch(py::object state, std::span<const py::object> arguments, at::TensorList inputs);
 
   Match check(Call& call) override;
-  /// For a caller that has the GIL.
-  Match check(std::span<const py::object> arguments);
   Reason difference() override;
   std::vector<at::Tensor> tensors() override;
   std::optional<Reason> objection() override;
@@ -32,7 +30,7 @@ class PythonWatch : public Watch, public Held {
   bool reads_gradients() override;
   int traverse(visitproc visit, void* arg) const override;
 
-  [[nodiscard]] bool covers(PyObject* object) const { return snapshot_.covers(object); }
+  [[nodiscard]] bool covers(PyObject* object) const;
 
  private:
   /// Weak where the object allows it, so that a cache which the caller has dropped is let go.
@@ -44,10 +42,16 @@ class PythonWatch : public Watch, public Held {
     [[nodiscard]] bool dead() const { return weak && reference().is_none(); }
   };
 
+  Match check_python(const CallWithObjects& call);
+  /// The tensor if the state holds it too, and else null.
+  [[nodiscard]] const c10::TensorImpl* held(const at::Tensor& tensor) const;
+
   py::object state_;
   Snapshot snapshot_;
   std::vector<Argument> arguments_;
-  std::vector<WeakTensor> tensors_;
+  std::vector<WeakTensor> tensors_;  ///< Sorted by address.
+  /// `held` of each input. Empty unless the code could tell.
+  std::vector<const c10::TensorImpl*> held_inputs_;
   std::vector<std::shared_ptr<Watch>> scripts_;
   std::optional<size_t> differing_argument_;
   Watch* differing_script_ = nullptr;

@@ -102,7 +102,7 @@ void Snapshot::read(const Place& place, PyObject* object, std::vector<py::object
     case Kind::Sequence: {
       // The base type's iterator, so that no subclass's code runs.
       PyTypeObject* base = Py_TYPE(object);
-      while (base->tp_base != &PyBaseObject_Type) base = base->tp_base;
+      while (base->tp_base != &PyBaseObject_Type && base != &PyODict_Type) base = base->tp_base;
       for (const py::handle item : owned(base->tp_iter(object)))
         values.push_back(borrowed(item.ptr()));
       return;

@@ -16,7 +16,7 @@ namespace cudagraph_ext::detail {
 /// runs no Python code while it compares.
 class Snapshot {
  public:
-  /// The same numbers as in `_state.py`.
+  /// The same numbers as in `_places.py`.
   enum class Kind : uint8_t { Dict, Sequence, Cell, ContextVar, Slot, ThreadDict, Object, Buffer };
 
   /// `places` is a list of (kind, object, detail, whether it is reached in more than one way).
