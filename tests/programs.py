@@ -30,6 +30,7 @@ import torch
 from torch import nn
 
 import torch_cudagraph_ext as cg
+from torch_cudagraph_ext._C import _rehearsal
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -237,6 +238,19 @@ def reserved():
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved()
+
+
+class Watched:
+    """Follows one call of a target, and then tells what has changed since."""
+
+    def __init__(self, target, *values):
+        self.callee, self.values = cg.graphed(target)._cg_call, values
+        self.fingerprint, self.objection, self.result = _rehearsal.trace(self.callee, values)
+        self.watch = _rehearsal.watch(self.callee, values)
+
+    @property
+    def change(self):
+        return self.watch.difference(self.callee, self.values)
 
 
 def run_in_fresh_process(function, *arguments, timeout=120, env=None):

@@ -17,7 +17,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import assert_same_bits, tiny_llama
+from programs import Watched, assert_same_bits, tiny_llama
 from torch import nn
 
 import torch_cudagraph_ext as cg
@@ -39,19 +39,6 @@ def same(*values):
 
 
 SAME = cg.graphed(same)._cg_call
-
-
-class Watched:
-    """Follows one call of a target, and then tells what has changed since."""
-
-    def __init__(self, target, *values):
-        self.callee, self.values = cg.graphed(target)._cg_call, values
-        self.fingerprint, self.objection, self.result = rehearsal.trace(self.callee, values)
-        self.watch = rehearsal.watch(self.callee, values)
-
-    @property
-    def change(self):
-        return self.watch.difference(self.callee, self.values)
 
 
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)

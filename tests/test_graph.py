@@ -158,6 +158,20 @@ def test_a_graph_gives_its_memory_back(reset):
     assert held - reserved() >= 2**26
 
 
+def capture_first():
+    torch.manual_seed(1)
+    graph = cg.Graph()
+    with graph.capture():
+        drawn = torch.rand(4, device="cuda")
+    graph.replay()
+    torch.manual_seed(1)
+    assert torch.equal(drawn, torch.rand(4, device="cuda"))
+
+
+def test_a_capture_may_be_a_seeded_programs_first_use_of_the_gpu():
+    run_in_fresh_process(capture_first)
+
+
 def test_after_a_reset_a_graph_can_be_captured_again_and_has_no_rules():
     counters = Counters("emptied")
     counters.graph.nodes(region="a").set_enabled(False)

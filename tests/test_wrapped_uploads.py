@@ -62,7 +62,7 @@ CONSTANTS = {
     "converted": lambda m, h: h + m.on_cpu.to(DEVICE, torch.float16),
     "converted later": lambda m, h: h + m.on_cpu.to(DEVICE, torch.float16, non_blocking=True),
     "computed": lambda m, h: h + (torch.arange(WIDTH) * m.scale).sin().to(DEVICE),
-    "an index": lambda m, h: h[:, m.on_cpu.argsort(stable=True)][[int(m.scale), 0, 1, 1]],
+    "an index": lambda m, h: h[:, m.on_cpu.argsort(stable=True).clone()][[int(m.scale), 0, 1, 1]],
     "into a row": into_a_row,
     "twice": one_source_changed_between_uploads,
     "changed on the GPU": changed_on_the_gpu,

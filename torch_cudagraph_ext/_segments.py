@@ -19,7 +19,7 @@ from ._state import State
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
 _CALL, _FORWARD = "_compiled_call_impl", "forward"
 
-# A piece in which nothing could be replayed is left alone for this many calls.
+# A piece in which nothing could be replayed is left alone for this many of the wrapper's calls.
 _REST = 64
 
 _doors_lock = threading.RLock()
@@ -63,7 +63,7 @@ class Site:
         self._called: list[tuple[weakref.ref[Module], str]] = []
         self._called_names: set[str] = set()
         self._segments: dict[tuple[int, str], tuple[Callable[..., Any], Site]] = {}
-        self._rest = 0
+        self._rests_until = 0
 
     def state(self, arguments: list[object], constants: list[object]) -> State:
         kinds: list[object] = [it for it in constants if isinstance(it, type | enum.Enum)]
@@ -89,6 +89,7 @@ class Site:
     def open_doors(self) -> OpenDoors:
         """Send this thread's calls of the pieces to their segments, until `close_doors`."""
         thread = threading.get_ident()
+        now = self._engine.calls()
         segments = {}
         opened = []
         with _doors_lock:
@@ -99,14 +100,14 @@ class Site:
                     continue
                 known = self._segments.get((id(module), key))
                 callee, site = segments[id(module), key] = known or self._segment(module, name, key)
-                site._rest -= 1
-                if _C._is_too_small(callee) or (site._rest >= 0 and not _C._has_replayed(callee)):
+                resting = now < site._rests_until and not _C._has_replayed(callee)
+                if resting or _C._is_too_small(callee):
                     continue
                 door = attributes[key] = door or Door(_bare(module, key))
                 door.callees[thread] = callee
                 opened.append((attributes, key, door))
         self._segments = segments
-        self._rest = 0 if opened else _REST
+        self._rests_until = 0 if opened else now + _REST
         return opened
 
     def close_doors(self, opened: OpenDoors) -> None:

@@ -106,8 +106,11 @@ class Call {
   virtual void run() = 0;
   /// Runs it on arguments like the caller's that hold `tensors` in place of `inputs`.
   virtual void run_with(at::TensorList tensors) = 0;
-  /// Runs a target that cannot be captured whole.
-  virtual void run_segments() { run(); }
+  /// Runs a target that cannot be captured whole. Returns whether any piece of it was worth a try.
+  virtual bool run_segments() {
+    run();
+    return false;
+  }
   /// Whether the last run changed a container among the arguments that it was given.
   virtual bool changed_arguments() = 0;
 

@@ -14,6 +14,10 @@ constexpr int kMaxDebt = 12 * kObservationDebt;
 constexpr int64_t kFirstRetry = 16;
 /// The same with such a watch, and for a segment: a model may have hundreds.
 constexpr int64_t kFirstRareRetry = 256;
+/// Where nothing is replayed, looking for a chance costs a small model several percent. So it is
+/// done less often, by one call for each so many that have fallen back.
+constexpr int64_t kCallsPerRest = 8;
+constexpr int64_t kLongestRest = 64;
 constexpr int64_t kMaxCountedWarmup = 16;  ///< Use counts fade, so an entry counts the rest.
 constexpr int64_t kCrowd = 64;
 constexpr int64_t kUsesInCrowd = 3;
@@ -87,7 +91,8 @@ void Dispatch::meet_stranger() {
   if (!options.strict && !family.captured && family.refusals >= kProbes &&
       uses_ <= 1U << std::min(2 * family.refusals, 16U)) {
     lock.unlock();
-    return call_.run_segments();
+    call_.run_segments();
+    return;
   }
   const bool probe = !options.strict && !family.captured && family.novel_streak >= kProbeStreak &&
                      family.novel_streak < kProbeStreak + static_cast<int>(kProbes);
@@ -113,9 +118,11 @@ void Dispatch::miss() {
   Site::remove(
       *entry_, [&](auto& v) { return std::ranges::find(stale_, v) != stale_.end(); }, dropped_);
   const auto fallback = entry_->fallback;
+  const bool resting = fallback && entry_->rests();
   lock.unlock();
   stale_.clear();
   release_dropped();
+  if (resting) return call_.run();
   if (fallback && keeps_falling_back(*fallback)) return fall_back(*fallback);
   if (!ledger_->may_capture()) return call_.run();
   if (ready_ && ready_->tape_cause != nullptr) {
@@ -147,7 +154,7 @@ bool Dispatch::keeps_falling_back(const Fallback& fallback) {
   if (!ledger_->may_capture() || fallback.kind == Fallback::Kind::TooSmall) return true;
   const bool changed = fallback.watch && fallback.watch->check(call_) != Match::Holds;
   const std::lock_guard lock(site_.mutex);
-  const bool due = --entry_->calls_until_retry < 0;
+  const bool due = entry_->fallback_calls > entry_->calls_until_retry;
   if (!due && !(changed && entry_->debt < kMaxDebt / 2)) return true;
   entry_->fallback.reset();
   entry_->idle_observations = std::min(entry_->idle_observations, kMaxIdleObservations - 2);
@@ -157,7 +164,10 @@ bool Dispatch::keeps_falling_back(const Fallback& fallback) {
 
 void Dispatch::fall_back(const Fallback& fallback) {
   if (fallback.reason) ledger_->raise_if_strict(*fallback.reason);
-  fallback.kind == Fallback::Kind::Segments ? call_.run_segments() : call_.run();
+  if (fallback.kind != Fallback::Kind::Segments) return call_.run();
+  if (call_.run_segments() || site_.segment) return;
+  const std::lock_guard lock(site_.mutex);
+  entry_->rest = std::min(entry_->fallback_calls / kCallsPerRest, kLongestRest);
 }
 
 void Dispatch::refuse(Fallback fallback) {
@@ -171,6 +181,7 @@ void Dispatch::refuse(Fallback fallback) {
     if (shared->kind == Fallback::Kind::TooSmall && site_.replays == 0) site_.too_small = true;
     if (entry_) {
       previous = std::exchange(entry_->fallback, shared);
+      entry_->fallback_calls = entry_->rest = 0;
       entry_->calls_until_retry = (site_.segment || shared->watch ? kFirstRareRetry : kFirstRetry)
                                   << std::min(2 * entry_->fallbacks++, 16);
       Site::remove(

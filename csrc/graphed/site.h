@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "../plan/cache_policy.h"
@@ -31,12 +33,20 @@ struct Entry {
   /// Replaced and never changed, so that guards are checked without the lock.
   std::shared_ptr<const Variants> variants = std::make_shared<Variants>();
   std::shared_ptr<const Fallback> fallback;
-  int64_t calls_until_retry = 0;
+  int64_t fallback_calls = 0;     ///< Since `fallback` was set.
+  int64_t calls_until_retry = 0;  ///< Counted from there too.
+  int64_t rest = 0;               ///< Calls that are to run plainly, with no look at anything.
   int fallbacks = 0;
   int64_t eager_calls = 0;    ///< Since its last capture.
   int idle_observations = 0;  ///< Since its last replay.
   /// Observations cost; replays pay them back. Too much debt ends the attempts for a while.
   int debt = 0;
+
+  /// Counts a call under `fallback`, and returns whether it is one of the `rest`.
+  bool rests() {
+    ++fallback_calls;
+    return std::exchange(rest, std::max<int64_t>(rest - 1, 0)) > 0;
+  }
 };
 
 /// What signatures that differ only in shapes and numbers have shown.

@@ -101,7 +101,8 @@ void Wrapper::call_segment(Site& site, Call& call) {
     call.refusal->module = site.module;
     ledger_->explain(call, *call.refusal);
     ledger_->raise_if_strict(*call.refusal);
-    return call.run_segments();
+    call.run_segments();
+    return;
   }
   call.signature.add_tensors(call.inputs);
   call.signature.add_modes();

@@ -25,6 +25,7 @@ class Wrapper {
   Wrapper& operator=(const Wrapper&) = delete;
 
   void call(Call& call);
+  [[nodiscard]] int64_t calls() const { return calls_; }
 
   /// A cache for a part of the target, which the door calls from `run_segments`.
   [[nodiscard]] std::shared_ptr<Site> add_segment(std::string module);

@@ -123,13 +123,19 @@ void bind_wrapper(py::module_& module) {
   py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
       .def(py::init<GraphedOptions>())
       .def("callee", make_callee)
+      .def("calls", &Wrapper::calls)
       .def("graphs", &Wrapper::graphs)
       .def("explain", explain)
       .def("freeze", &Wrapper::freeze)
       .def("reset", &Wrapper::reset);
   module.def("_is_too_small", ask_segment<Wrapper::is_too_small>);
   module.def("_has_replayed", ask_segment<Wrapper::has_replayed>);
-  frontend_factory() = [] { return std::make_unique<PythonFollower>(py::handle(Py_None)); };
+  frontend_factory() = [] {
+    const py::gil_scoped_acquire gil;
+    // Torch puts off seeding until Python first uses the GPU, and cannot seed during a capture.
+    py::module_::import("torch.cuda").attr("init")();
+    return std::make_unique<PythonFollower>(py::handle(Py_None));
+  };
 }
 
 }  // namespace cudagraph_ext::detail

@@ -176,7 +176,7 @@ void LiveCall::run() {
   invoke(callee().target, values_);
 }
 
-void LiveCall::run_segments() {
+bool LiveCall::run_segments() {
   const py::object doors = callee().site.attr("open_doors")();
   const auto close = [&] { callee().site.attr("close_doors")(doors); };
   try {
@@ -186,6 +186,7 @@ void LiveCall::run_segments() {
     throw;
   }
   close();
+  return py::len(doors) > 0;
 }
 
 void LiveCall::set_result(const ResultShape& shape, at::TensorList tensors) {

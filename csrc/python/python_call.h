@@ -43,7 +43,7 @@ class LiveCall final : public PythonCall {
   LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* keywords);
 
   void run() override;
-  void run_segments() override;
+  bool run_segments() override;
   void set_result(const ResultShape& shape, at::TensorList tensors) override;
   std::shared_ptr<Call> keep() override;
   void unlocked(c10::function_ref<void()> work) override;
