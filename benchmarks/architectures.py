@@ -10,7 +10,6 @@ import torch
 import torchvision
 import transformers
 from torch import Tensor, nn
-from torch_geometric.nn import models as geometric
 
 from benchmarks.workloads import DEVICE, integers
 
@@ -101,12 +100,14 @@ def _encoder() -> nn.Module:
     return nn.TransformerEncoder(layer, _LAYERS)
 
 
-def _graph_network(kind: Callable[..., nn.Module], *, trains: bool = False) -> Architecture:
-    return Architecture(
-        partial(kind, 64, 128, _LAYERS, 16),
-        lambda: ((_normal(1000, 64), integers(1000, 2, 5000)), {}),
-        trains,
-    )
+def _graph_network(name: str, *, trains: bool = False) -> Architecture:
+    def build() -> Any:
+        # Importing it starts the CUDA driver, after which no job could be forked.
+        from torch_geometric.nn import models
+
+        return getattr(models, name)(64, 128, _LAYERS, 16)
+
+    return Architecture(build, lambda: ((_normal(1000, 64), integers(1000, 2, 5000)), {}), trains)
 
 
 _STACK: dict[str, Any] = {
@@ -195,8 +196,8 @@ ARCHITECTURES = {
         partial(nn.Transformer, _WIDTH, 4, 3, 3, 512), partial(_sequences, 2), trains=True
     ),
     "transformer_encoder": Architecture(_encoder, _sequences),
-    "gcn": _graph_network(geometric.GCN, trains=True),
-    "gat": _graph_network(geometric.GAT),
-    "graphsage": _graph_network(geometric.GraphSAGE, trains=True),
-    "gin": _graph_network(geometric.GIN),
+    "gcn": _graph_network("GCN", trains=True),
+    "gat": _graph_network("GAT"),
+    "graphsage": _graph_network("GraphSAGE", trains=True),
+    "gin": _graph_network("GIN"),
 }
