@@ -21,6 +21,7 @@ from programs import (
     compare,
     tiny_llama,
 )
+from torch.utils._pytree import tree_map_only
 
 import torch_cudagraph_ext as cg
 from torch_cudagraph_ext._C import _rehearsal as rehearsal
@@ -177,4 +178,5 @@ def test_plain_python_and_torch_keep_a_call_self_contained():
         return torch.tensor([math.sqrt(len(words))]).add(1).to(torch.float64)
 
     assert is_self_contained(compute)
+    assert is_self_contained(lambda: tree_map_only(int, abs, [-1]))  # It evaluates annotations.
     assert is_self_contained(tiny_llama(), torch.zeros(1, 4, dtype=torch.long, device=DEVICE))

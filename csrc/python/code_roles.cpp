@@ -93,7 +93,7 @@ bool is_self_contained_call(PyObject* builtin) {
       {"torch",     "builtins",  "math",        "cmath",        "sys",          "re",
        "_sre",      "itertools", "collections", "_collections", "functools",    "_functools",
        "_operator", "_abc",      "_bisect",     "_heapq",       "_contextvars", "_thread",
-       "_typing",   "_warnings", "weakref",     "_weakref"});
+       "_typing",   "types",     "_warnings",   "weakref",      "_weakref"});
 }
 
 std::optional<Reason> objection_to(Role role) {
