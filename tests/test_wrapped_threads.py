@@ -20,6 +20,15 @@ TIMEOUT = 60
 DELAY = 2_000_000
 
 
+@pytest.fixture
+def no_collector_callbacks():
+    """Hypothesis leaves one that sets a global, which rightly keeps a collecting call eager."""
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()
+    yield
+    gc.callbacks.extend(callbacks)
+
+
 def start(work, *arguments):
     """Runs `work` on a daemon thread, so that a hang fails the test and not the whole run."""
     future = Future()
@@ -172,7 +181,7 @@ def test_another_thread_may_synchronize_the_device_beside_a_frozen_wrapper():
     compare(program, replayed="somehow")
 
 
-@pytest.mark.usefixtures("no_collector")
+@pytest.mark.usefixtures("no_collector", "no_collector_callbacks")
 def test_the_collector_may_destroy_a_wrapper_in_the_middle_of_a_capture():
     class Collects(TwoBlocks):
         def between(self, hidden):
