@@ -90,10 +90,10 @@ def run(name: str, trains: bool, row: Row) -> None:
     time_calls(eager.call, inputs, 2)
     row.record(step="warm up wrapped")
     time_calls(wrapped.call, inputs, _WARM_UP_CALLS)
-    # A call that stays partly eager follows the host's drifting speed, so it takes short turns.
+    # A call that stays partly eager is slow and varies, so it takes longer to time.
     seconds, rounds = 0.12, 3
     if cg.explain(wrapper).reasons:
-        seconds, rounds = 0.8, 80
+        seconds, rounds = 0.8, 20
         time_calls(wrapped.call, inputs, _SEGMENT_CALLS)
     with row.alone(), row.step("time"):
         times = time_in_turns(
