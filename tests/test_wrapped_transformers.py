@@ -10,6 +10,7 @@ from programs import (
     DEVICE,
     ON_GPU,
     SEGMENT_CALLS,
+    TINY_SIZES,
     assert_same_bits,
     compare,
     tiny_bert,
@@ -66,8 +67,9 @@ def test_bert_is_captured_whole_and_the_report_notes_its_other_path():
 def test_a_sliding_window_cache_that_uploads_its_width_is_captured_whole():
     from transformers import MistralConfig, MistralModel
 
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = MistralConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, sliding_window=4)
+    config = MistralConfig(
+        **TINY_SIZES, num_attention_heads=4, num_key_value_heads=2, sliding_window=4
+    )
     check(MistralModel(config).to(DEVICE).eval(), [{"input_ids": tokens()} for _ in range(CALLS)])
 
 
