@@ -220,6 +220,55 @@ def test_a_closure_cell_is_watched():
     assert watched.change == "gain"
 
 
+def test_a_value_is_not_taken_for_an_equal_one_that_had_its_address():
+    gain = float("1")
+    watched = Watched(lambda x: x * gain, torch.ones(2))
+    gain = float("1")
+    assert watched.change is None
+    gain = None
+    gain = float("2")
+    assert watched.change == "gain"
+
+
+class Flagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.flags = set()
+        self.holder = Holder()
+
+    def forward(self, x, shift=0):
+        return x * len(self.flags) * self.holder.gain + shift
+
+
+class Holder:
+    def __init__(self):
+        self.gain = 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m, patch: m.flags.add(1),
+        lambda m, patch: setattr(m.holder, "__dict__", {"gain": 2}),
+        lambda m, patch: setattr(m.holder, "__class__", type("Other", (Holder,), {})),
+        lambda m, patch: setattr(m, "__class__", type("Other", (Flagged,), {})),
+        lambda m, patch: patch.setattr(Flagged.forward, "__defaults__", (1,)),
+        lambda m, patch: patch.setattr(Flagged.forward, "__kwdefaults__", {"shift": 1}),
+        lambda m, patch: patch.setattr(Flagged.forward, "__code__", Holder.__init__.__code__),
+    ],
+)
+@pytest.mark.parametrize("renewed", [False, True])
+def test_a_change_that_touches_no_watched_dict_is_seen(change, renewed, monkeypatch):
+    model = Flagged()
+    watched = Watched(model, torch.ones(2))
+    if renewed:
+        model.flags = set()
+        Flagged.forward.__defaults__ = tuple(int(digit) for digit in "0")
+    assert watched.change is None
+    change(model, monkeypatch)
+    assert watched.change is not None
+
+
 CONFIG = types.SimpleNamespace(gain=1)
 LOG = logging.getLogger(__name__)
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
+#include <string_view>
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -49,6 +51,22 @@ std::string bytes_of(PyObject* object) {
   return bytes.cast<std::string>();
 }
 
+const void* word_at(const void* at) {
+  const void* word = nullptr;
+  std::memcpy(static_cast<void*>(&word), at, sizeof word);
+  return word;
+}
+
+/// Where a function keeps what one of its descriptors gives, or null.
+const void* function_field(PyObject* object, PyObject* descriptor) {
+  if (!PyFunction_Check(object)) return nullptr;
+  const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+  const std::string_view name = PyUnicode_AsUTF8(PyDescr_NAME(descriptor));
+  if (name == "__code__") return &function->func_code;
+  if (name == "__defaults__") return &function->func_defaults;
+  return name == "__kwdefaults__" ? &function->func_kwdefaults : nullptr;
+}
+
 }  // namespace
 
 Snapshot::Value::Value(PyObject* value) {
@@ -81,12 +99,39 @@ Snapshot::Snapshot(const py::list& places) {
       containers_.emplace(object, index);
     if (place.kind == Kind::Dict) {
       place.slot = dicts_.add(object, place.detail.ptr(), index);
-    } else if (place.kind == Kind::Object && place.detail.is_none()) {
-      typed_.emplace_back(object, Py_TYPE(object), index);
+    } else if (const auto words = words_of(index); !words.empty()) {
+      place.slot = words_.size();
+      words_.insert(words_.end(), words.begin(), words.end());
     } else {
       polled_.push_back(index);
     }
   }
+}
+
+/// None if the place must be polled. Call it only while the place is as it was.
+c10::SmallVector<Snapshot::Word, 2> Snapshot::words_of(uint32_t index) const {
+  const Place& place = places_[index];
+  PyObject* object = place.object.ptr();
+  if (place.kind == Kind::Sequence && place.values.empty() && PyAnySet_Check(object)) {
+    return {{&reinterpret_cast<PySetObject*>(object)->used, nullptr, index}};
+  }
+  c10::SmallVector<Word, 2> words;
+  for (const Value& value : place.values) {
+    const void* at = nullptr;
+    if (place.kind == Kind::Cell) at = &reinterpret_cast<PyCellObject*>(object)->ob_ref;
+    if (place.kind == Kind::Slot) at = function_field(object, place.detail.ptr());
+    if (place.kind == Kind::Object) {
+      at = words.empty() ? static_cast<void*>(&object->ob_type) : _PyObject_GetDictPtr(object);
+    }
+    // An address says which object it is only while that is held, and a tensor is not.
+    if (at == nullptr || value.tensor) return {};
+    words.push_back({at, word_at(at) == nullptr ? nullptr : value.object.ptr(), index});
+  }
+  return words;
+}
+
+void Snapshot::renew_words(uint32_t index) {
+  std::ranges::copy(words_of(index), words_.data() + places_[index].slot);
 }
 
 void Snapshot::read(const Place& place, PyObject* object, std::vector<py::object>& values) {
@@ -136,15 +181,25 @@ Match Snapshot::check() {
   for (auto at = polled_.begin(); match == Match::Holds && at != polled_.end(); ++at) {
     match = compare(*at, places_[*at].object.ptr());
   }
-  for (auto at = typed_.begin(); match == Match::Holds && at != typed_.end(); ++at) {
-    const auto& [object, type, index] = *at;
-    if (Py_TYPE(object) != type) match = compare(index, object);
-  }
+  if (match == Match::Holds) match = check_words();
   // Half a replacement would leave some places watched in the old container and some in the new.
   gone_ = match == Match::Gone || (match != Match::Holds && !replaced_.empty());
   const Match verdict = gone_ ? Match::Gone : match;
   if (!replaced_.empty()) std::exchange(replaced_, {}).clear();
   return verdict;
+}
+
+Match Snapshot::check_words() {
+  constexpr size_t kAhead = 2 * kPrefetchDistance;
+  for (size_t i = 0; i < words_.size(); ++i) {
+    if (i + kAhead < words_.size()) prefetch(words_[i + kAhead].at, 1);
+    const Word& word = words_[i];
+    if (word_at(word.at) == word.value) continue;
+    const Match match = compare(word.place, places_[word.place].object.ptr());
+    if (match != Match::Holds) return match;
+    renew_words(word.place);
+  }
+  return Match::Holds;
 }
 
 Match Snapshot::compare(uint32_t index, PyObject* object) {
@@ -154,8 +209,6 @@ Match Snapshot::compare(uint32_t index, PyObject* object) {
     std::swap(differing_key_, key);
     return match;
   };
-  if (place.values.empty() && PyAnySet_Check(object) && PySet_GET_SIZE(object) == 0)
-    return Match::Holds;
   if (place.kind == Kind::Buffer) {
     return bytes_of(object) == place.bytes ? Match::Holds : differs(Match::Differs, py::none());
   }
@@ -242,6 +295,7 @@ Match Snapshot::rebind(PyObject* old, PyObject* now) {
   containers_.emplace(now, index);
   if (place.kind == Kind::Dict) dicts_.replace(place.slot, now);
   replaced_.push_back(std::exchange(place.object, borrowed(now)));
+  if (place.kind == Kind::Sequence) renew_words(index);
   return Match::Holds;
 }
 

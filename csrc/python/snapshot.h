@@ -47,9 +47,20 @@ class Snapshot {
     bool shared;
     std::vector<Value> values;
     std::string bytes;
-    size_t slot = 0;
+    size_t slot = 0;  ///< In `dicts_`, or of its first word in `words_`.
   };
 
+  /// Most places that are no dict are as they were while a word or two of memory are. A model has
+  /// hundreds, which leave the processor's caches between calls, so a check reads only those words.
+  struct Word {
+    const void* at;
+    const void* value;
+    uint32_t place;
+  };
+
+  [[nodiscard]] c10::SmallVector<Word, 2> words_of(uint32_t index) const;
+  void renew_words(uint32_t index);
+  Match check_words();
   static void read(const Place& place, PyObject* object, std::vector<py::object>& values);
   Match compare(uint32_t index, PyObject* object);
   Match compare(Value& old, PyObject* now);
@@ -57,7 +68,7 @@ class Snapshot {
 
   std::vector<Place> places_;
   std::vector<uint32_t> polled_;
-  std::vector<std::tuple<PyObject*, PyTypeObject*, uint32_t>> typed_;
+  std::vector<Word> words_;
   std::unordered_map<PyObject*, uint32_t> containers_;
   DictWatch dicts_;
   std::vector<py::object> replaced_;  ///< Released after a check, since that may run any code.
