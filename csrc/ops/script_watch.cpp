@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <string_view>
 #include <vector>
 
 #include "script_code.h"
@@ -17,6 +18,7 @@ namespace {
 /// A value as it was. Containers and objects count by their contents, so that replacing one by an
 /// equal one is no change.
 struct Snapshot {
+  /// Those from Object on have items.
   enum class Kind : uint8_t { Plain, Identity, Ignored, Object, Tuple, List, Dict };
 
   Kind kind = Kind::Plain;
@@ -24,9 +26,22 @@ struct Snapshot {
   const void* address = nullptr;  ///< An Identity's; `weak` keeps it from being used again.
   c10::ClassTypePtr type;         ///< An Object's, unless its owner's class settles that.
   std::vector<Snapshot> items;    ///< A dict's are its keys and values in turn.
+  std::string image;              ///< The bytes of the items' IValues, unless they are a dict's.
+  std::vector<uint32_t> nested;   ///< The items that have items of their own.
   c10::WeakIValue weak;
   std::string path;
 };
+
+std::string_view image_of(c10::ArrayRef<c10::IValue> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(c10::IValue)};
+}
+
+void take_image(Snapshot& snapshot, c10::ArrayRef<c10::IValue> values) {
+  snapshot.image = image_of(values);
+  for (uint32_t i = 0; i < values.size(); ++i) {
+    if (snapshot.items[i].kind >= Snapshot::Kind::Object) snapshot.nested.push_back(i);
+  }
+}
 
 bool is_plain_value(const c10::IValue& value) {
   return !value.isPtrType() || value.isString() || value.isComplexDouble() || value.isEnum();
@@ -50,6 +65,13 @@ bool same_plain(const c10::IValue& before, const c10::IValue& now) {
 const Snapshot* first_change(const Snapshot& before, const c10::IValue& now);
 
 const Snapshot* first_change_among(const Snapshot& before, c10::ArrayRef<c10::IValue> now) {
+  // The snapshot keeps the addresses of all but the nested items from being used again.
+  if (image_of(now) == before.image) [[likely]] {
+    for (const uint32_t i : before.nested) {
+      if (const auto* change = first_change(before.items[i], now[i])) return change;
+    }
+    return nullptr;
+  }
   if (before.items.size() != now.size()) return &before;
   for (size_t i = 0; i < now.size(); ++i) {
     if (const auto* change = first_change(before.items[i], now[i])) return change;
@@ -145,13 +167,14 @@ class ScriptWatch final : public Watch {
       for (size_t i = 0; i < items.size(); ++i) {
         snapshot.items.push_back(take(items[i], c10::str(path, "[", i, "]"), depth + 1));
       }
+      take_image(snapshot, items);
     };
 
     if (depth > kScriptDepthLimit) {
       too_deep_ = true;
-      objection_ = {
-          "", c10::str("uses state that contains itself or nests deeper than ", kScriptDepthLimit),
-          "", "Hold that state in a flat list or dict."};
+      objection_ = because(
+          c10::str("uses state that contains itself or nests deeper than ", kScriptDepthLimit),
+          "Hold that state in a flat list or dict.");
     }
     if (too_deep_) {
       snapshot.kind = Snapshot::Kind::Ignored;
@@ -194,6 +217,7 @@ class ScriptWatch final : public Watch {
       // Fetching a type takes longer than all the rest of an object's check.
       if (item.type.get() == snapshot.type->getAttribute(i).get()) item.type = nullptr;
     }
+    take_image(snapshot, object.slots());
   }
 
   ObjectsOf objects_of_;

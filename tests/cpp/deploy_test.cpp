@@ -146,6 +146,11 @@ TEST_F(Deploy, AWatchNamesTheAttributeThatChanged) {
   plain.setattr("sizes", std::vector<int64_t>{1, 2});
   EXPECT_EQ(watch->check(call), detail::Match::Holds);
 
+  plain.attr("sizes").toIntList().push_back(3);
+  EXPECT_EQ(watch->check(call), detail::Match::Differs);
+  plain.attr("sizes").toIntList().pop_back();
+  EXPECT_EQ(watch->check(call), detail::Match::Holds);
+
   plain.attr("second").toModule().setattr("weight", input(16));
   EXPECT_EQ(watch->check(call), detail::Match::Gone);
   EXPECT_EQ(watch->difference().cause, "self.second.weight");
