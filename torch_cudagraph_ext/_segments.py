@@ -1,11 +1,12 @@
 """Replays the modules that a call makes, where the call itself cannot be captured."""
 
 import enum
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -21,6 +22,9 @@ _CALL, _FORWARD = "_compiled_call_impl", "forward"
 
 # A piece in which nothing could be replayed is left alone for this many of the wrapper's calls.
 _REST = 64
+# Listing the pieces takes longer than replaying a small one, so a list serves this many calls. An
+# outdated list costs speed alone: a new child runs eagerly, and nobody enters an old one's door.
+_SURVEY = 16
 
 _doors_lock = threading.RLock()
 
@@ -31,18 +35,33 @@ class Door(Passage):
     Nothing stays behind, so the model is as its user wrote it whenever no wrapper is running it.
     """
 
-    __slots__ = ("_cg_original", "callees")
+    __slots__ = ("_cg_original", "callees", "ever_entered")
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self._cg_original = original
         self.callees: dict[int, Callable[..., Any]] = {}
+        self.ever_entered = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.ever_entered = True
         return self.callees.get(threading.get_ident(), self._cg_original)(*args, **kwargs)
 
     @property
     def __wrapped__(self) -> Any:
         return self._cg_original
+
+
+class Segment(NamedTuple):
+    """A piece of a site's target: where its door goes, and what that leads to."""
+
+    attributes: dict[str, Any]
+    key: str
+    door: Door
+    callee: Callable[..., Any]
+    site: "Site"
+
+    def rests(self, now: int) -> bool:
+        return now < self.site.rests_until and not _C._has_replayed(self.callee)
 
 
 OpenDoors = list[tuple[dict[str, Any], str, Door]]
@@ -57,13 +76,15 @@ class Site:
         self.module = module
         self.prefix = prefix
         self.knowledge = Knowledge()
+        self.rests_until = 0
         self._engine = engine
         self._target = target
         self._runs_hooks = hooks
         self._called: list[tuple[weakref.ref[Module], str]] = []
         self._called_names: set[str] = set()
-        self._segments: dict[tuple[int, str], tuple[Callable[..., Any], Site]] = {}
-        self._rests_until = 0
+        self._segments: dict[tuple[int, str], Segment] = {}
+        self._promising: list[Segment] = []
+        self._next_survey = 0
 
     def state(self, arguments: list[object], constants: list[object]) -> State:
         kinds: list[object] = [it for it in constants if isinstance(it, type | enum.Enum)]
@@ -84,45 +105,60 @@ class Site:
         self._called_names.update(name for _, name in children.values())
         if children:
             self._called = [(weakref.ref(child), name) for child, name in children.values()]
+        self._next_survey = 0
         return new, knowledge.end(token)
 
     def open_doors(self) -> OpenDoors:
         """Send this thread's calls of the pieces to their segments, until `close_doors`."""
         thread = threading.get_ident()
         now = self._engine.calls()
-        segments = {}
         opened = []
         with _doors_lock:
-            for module, name, key in self._pieces():
-                attributes = vars(module)
+            if now >= self._next_survey:
+                self._survey(now)
+            for segment in self._promising:
+                attributes, key, own_door, callee, _ = segment
                 door = attributes.get(key)
                 if door is not None and (type(door) is not Door or thread in door.callees):
                     continue
-                known = self._segments.get((id(module), key))
-                callee, site = segments[id(module), key] = known or self._segment(module, name, key)
-                resting = now < site._rests_until and not _C._has_replayed(callee)
-                if resting or _C._is_too_small(callee):
-                    continue
-                door = attributes[key] = door or Door(_bare(module, key))
-                door.callees[thread] = callee
-                opened.append((attributes, key, door))
-        self._segments = segments
-        self._rests_until = 0 if opened else now + _REST
+                if not segment.rests(now):
+                    door = attributes[key] = door or own_door
+                    door.callees[thread] = callee
+                    opened.append((attributes, key, door))
         return opened
 
-    def close_doors(self, opened: OpenDoors) -> None:
+    def close_doors(self, opened: OpenDoors) -> bool:
+        """Return whether any was worth opening, which that of a child nobody calls is not."""
         thread = threading.get_ident()
+        worthwhile = False
         with _doors_lock:
             for attributes, key, door in opened:
+                worthwhile |= door.ever_entered
                 del door.callees[thread]
                 if not door.callees and attributes.get(key) is door:
                     del attributes[key]
+        self.rests_until = 0 if worthwhile else self._engine.calls() + _REST
+        return worthwhile
 
-    def _segment(self, module: Module, name: str, key: str) -> tuple[Callable[..., Any], "Site"]:
-        target = _bare(module, key)
+    def _survey(self, now: int) -> None:
+        self._segments = {
+            (id(module), key): self._segments.get((id(module), key))
+            or self._segment(module, name, key)
+            for module, name, key in self._pieces()
+        }
+        self._promising = [
+            segment
+            for segment in self._segments.values()
+            if not (segment.rests(now) or _C._is_too_small(segment.callee))
+        ]
+        self._next_survey = now + _SURVEY
+
+    def _segment(self, module: Module, name: str, key: str) -> Segment:
+        target = module._call_impl if key == _CALL else functools.partial(_class_forward, module)
         site = Site(self._engine, target, module, name, hooks=key == _CALL)
         label = name or ("" if module is self.module else type(module).__name__)
-        return self._engine.callee(target, site, label), site
+        callee = self._engine.callee(target, site, label)
+        return Segment(vars(module), key, Door(target), callee, site)
 
     def _pieces(self) -> Iterator[tuple[Module, str, str]]:
         module = self.module
@@ -149,11 +185,9 @@ class Site:
                 yield from self._children(child, name)
 
 
-def _bare(module: Module, key: str) -> Callable[..., Any]:
-    method: Callable[..., Any] = (
-        module._call_impl if key == _CALL else type(module).forward.__get__(module)
-    )
-    return method
+def _class_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Looks the method up in each call, since the class may be given another."""
+    return type(module).forward.__get__(module)(*args, **kwargs)
 
 
 def _may_gain(module: Module) -> bool:

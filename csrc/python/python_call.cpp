@@ -178,15 +178,14 @@ void LiveCall::run() {
 
 bool LiveCall::run_segments() {
   const py::object doors = callee().site.attr("open_doors")();
-  const auto close = [&] { callee().site.attr("close_doors")(doors); };
+  const auto close = [&] { return callee().site.attr("close_doors")(doors).cast<bool>(); };
   try {
     run();
   } catch (...) {
     close();
     throw;
   }
-  close();
-  return py::len(doors) > 0;
+  return close();
 }
 
 void LiveCall::set_result(const ResultShape& shape, at::TensorList tensors) {

@@ -1,0 +1,99 @@
+"""Which children of a call that falls back get a door, and when."""
+
+import pytest
+from programs import SEGMENT_CALLS, Reads, batches, compare, mlp
+from torch import nn
+
+import torch_cudagraph_ext as cg
+from torch_cudagraph_ext._segments import Site
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def site_of(module):
+    return Site(cg.graphed(module)._cg_engine, module, module, "", hooks=True)
+
+
+def run_with_doors(site, call):
+    doors = site.open_doors()
+    return call(), site.close_doors(doors)
+
+
+def test_doors_are_worth_opening_once_any_call_has_entered_one():
+    model, (x,) = Reads(), batches(1)
+    site, attributes = site_of(model), set(vars(model.first))
+    calls = [lambda: None, lambda: model(x), lambda: None]
+    assert [run_with_doors(site, call)[1] for call in calls] == [False, True, True]
+    assert set(vars(model.first)) == attributes
+
+
+def test_a_hooked_module_runs_the_forward_that_its_class_has_now(monkeypatch):
+    model, (x,) = Reads(), batches(1)
+    model.register_forward_hook(lambda *_: None)
+    site = site_of(model)
+    assert run_with_doors(site, lambda: model(x))[1]
+    monkeypatch.setattr(Reads, "forward", lambda self, x: "patched")
+    assert run_with_doors(site, lambda: model(x))[0] == "patched"
+
+
+class Logged(Reads):
+    """Its hook cannot be captured, and its forward can."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_forward_hook(lambda module, _, output: output + output.sum().item())
+
+    def between(self, hidden):
+        return hidden
+
+
+def test_a_segment_follows_its_class_to_another_forward():
+    def program(wrap):
+        fast = wrap(Logged())
+        results = [fast(x) for x in batches(SEGMENT_CALLS)]
+        with pytest.MonkeyPatch.context() as patch, wrap.replaying():
+            patch.setattr(Logged, "forward", lambda self, x: self.first(self.second(x)))
+            return results, [fast(x) for x in batches(SEGMENT_CALLS)]
+
+    compare(program, replayed="segments")
+
+
+def test_replaced_children_are_used_at_once_and_replayed_soon():
+    def program(wrap):
+        model = Reads()
+        fast = wrap(model)
+        results = [fast(x) for x in batches(SEGMENT_CALLS)]
+        model.first, model.second = mlp(), mlp()
+        results += [fast(x) for x in batches(SEGMENT_CALLS)]
+        with wrap.replaying(4):
+            return results, [fast(x) for x in batches(4)]
+
+    compare(program, replayed="segments")
+
+
+class Scales(nn.Module):
+    def forward(self, x):
+        return x / x.abs().max().item()
+
+
+@pytest.mark.gpu
+def test_a_child_that_is_never_called_does_not_keep_the_wrapper_looking(monkeypatch):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = Scales(), mlp()
+
+        def forward(self, x):
+            return self.used(x)
+
+    looks, open_doors = [], Site.open_doors
+    monkeypatch.setattr(Site, "open_doors", lambda site: looks.append(site) or open_doors(site))
+
+    def program(wrap):
+        fast = wrap(Model())
+        results = [fast(x) for x in batches(100)]
+        looks.clear()
+        return results, [fast(x) for x in batches(100)]
+
+    compare(program, replayed="never")
+    assert 0 < len(looks) < 25
