@@ -22,7 +22,7 @@ def _measure(flags: argparse.Namespace) -> Record:
     return command.measure(
         {name: jobs[name] for name in command.choose(flags.models, jobs, "model")},
         # Prepared processes wait for their turn, so that one slow model leaves no core idle.
-        Limits(flags.jobs, 2 * flags.jobs + 2, flags.timeout or 60, turn_timeout=15),
+        Limits(flags.jobs, 2 * flags.jobs + 2, flags.timeout or 60, turn_timeout=30),
         command.as_typed("benchmarks.sweep", sys.argv[1:]),
         flags.out / "sweep.json",
     )

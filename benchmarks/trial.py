@@ -90,10 +90,11 @@ def run(name: str, trains: bool, row: Row) -> None:
     time_calls(eager.call, inputs, 2)
     row.record(step="warm up wrapped")
     time_calls(wrapped.call, inputs, _WARM_UP_CALLS)
-    # A call that stays partly eager is slow and varies, so it takes longer to time.
+    # A call that stays partly eager is slow and follows the host's changing speed, so it takes
+    # longer to time, in turns of a few calls.
     seconds, rounds = 0.12, 3
     if cg.explain(wrapper).reasons:
-        seconds, rounds = 0.8, 20
+        seconds, rounds = 1.5, 60
         time_calls(wrapped.call, inputs, _SEGMENT_CALLS)
     with row.alone(), row.step("time"):
         times = time_in_turns(
