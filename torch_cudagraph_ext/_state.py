@@ -18,15 +18,13 @@ from typing import Any
 
 import torch
 
-from . import _code, _objections
+from . import _C, _code, _objections
 from ._containers import COMPARED_TYPES, HEAP_TYPE, slots_of
 from ._kinds import COMPILER_PACKAGES, INERT, LINKS, Passage, buffer_bytes, is_record, is_users
 from ._knowledge import Knowledge, ReasonFields, is_numpy_generator
 from ._places import BUFFER, CELL, CONTEXT_VAR, DICT, OBJECT, SEQUENCE, SLOT, THREAD_DICT, Path
 
 _MAX_BUFFER_BYTES = 1 << 16
-_MAX_TENSOR_BYTES = 4096
-"""Up to this size, the engine compares a CPU tensor's contents."""
 _MAX_OBJECTS = 500_000
 _VERSION = vars(torch._C.TensorBase)["_version"]
 
@@ -197,7 +195,7 @@ class State:
             self._place(SLOT, tensor, _VERSION, Path(path, "_version", path.module))
         # No operator is run to read a tensor in these ways.
         if tensor.is_cpu and not self._names.users.isdisjoint({"numpy", "tolist"}):
-            if tensor.layout == torch.strided and tensor.nbytes > _MAX_TENSOR_BYTES:
+            if tensor.layout == torch.strided and tensor.nbytes > _C._MAX_GUARDED_BYTES:
                 self._object("uses a large array on the CPU", path)
         if self._meets_hooks and type(tensor) in (torch.Tensor, torch.nn.Parameter):
             self._reach(tensor._backward_hooks, path)

@@ -169,8 +169,9 @@ class Capture::State : public Probe {
       const std::lock_guard lock(mutex_);
       spoil();
     }
-    tracer().object({"", "runs " + step.outermost.name + " on a stream that has not waited for it",
-                     "", "Call stream.wait_stream(torch.cuda.current_stream()) before using it."});
+    tracer().object(
+        because("runs " + step.outermost.name + " on a stream that has not waited for it",
+                "Call stream.wait_stream(torch.cuda.current_stream()) before using it."));
   }
 
   void before_backward() override {

@@ -57,8 +57,8 @@ auto GraphState::locked(Errors errors, Work work) {
 
 void GraphState::object_if_traced() const {
   if (Tracer* tracer = Tracer::current()) {
-    tracer->object({"", "replays or changes the graph '" + name_ + "'", "",
-                    "Do that outside the wrapped call."});
+    tracer->object(because("replays or changes the graph '" + name_ + "'",
+                           "Do that outside the wrapped call."));
   }
 }
 

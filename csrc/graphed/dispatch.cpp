@@ -288,7 +288,7 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   const std::shared_ptr<Call> kept = seen->needs_tape ? call_.keep() : nullptr;
   if (seen->needs_tape && !kept) {
     refuse({Fallback::Kind::Eager,
-            Reason{"", "needs gradients", "", "Call it under torch::NoGradGuard or InferenceMode."},
+            because("needs gradients", "Call it under torch::NoGradGuard or InferenceMode."),
             {},
             seen->watch});
     return miss();
@@ -342,8 +342,8 @@ void Dispatch::keep(const Variant& variant, const std::shared_ptr<Pool>& pool) {
   for (size_t i = 0; i < attributes.size() && !site_.segment; ++i) {
     if (matched[i]) continue;
     ledger_->explain(call_,
-                     {"", "has no node for the attribute filter " + attributes[i].first.str(), "",
-                      "cg.graphs(wrapper)[0].nodes() lists the names."});
+                     because("has no node for the attribute filter " + attributes[i].first.str(),
+                             "cg.graphs(wrapper)[0].nodes() lists the names."));
   }
 }
 

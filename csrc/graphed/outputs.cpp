@@ -12,12 +12,6 @@ c10::Storage copy_of(const c10::Storage& on_cpu) {
   return at::empty({0}, at::kByte).set_(on_cpu).clone().storage();
 }
 
-/// A tensor that lies in `storage` as `tensor` does in its own.
-at::Tensor like(const at::Tensor& tensor, const c10::Storage& storage) {
-  return at::empty({0}, tensor.options())
-      .set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
-}
-
 }  // namespace
 
 Outputs::Outputs(at::TensorList tensors, size_t first_lent, at::TensorList staged,
@@ -26,7 +20,7 @@ Outputs::Outputs(at::TensorList tensors, size_t first_lent, at::TensorList stage
   const Footprint& footprint = tracer.footprint();
   std::unordered_map<const c10::TensorImpl*, uint32_t> seen;
   std::unordered_map<const c10::StorageImpl*, uint32_t> first_in;
-  std::unordered_map<const c10::StorageImpl*, uint32_t> first_on_cpu;
+  std::unordered_map<const c10::StorageImpl*, uint32_t> first_kept_in;
   for (uint32_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& tensor = tensors[i];
     Output& output = tensors_.emplace_back();
@@ -55,7 +49,7 @@ Outputs::Outputs(at::TensorList tensors, size_t first_lent, at::TensorList stage
                     : footprint.is_made_on_cpu(storage) ? Kind::CpuConstant
                                                         : Kind::KeptView;
       output.kept = tensor;
-      output.sibling = first_on_cpu.emplace(storage.unsafeGetStorageImpl(), i).first->second;
+      output.sibling = first_kept_in.emplace(storage.unsafeGetStorageImpl(), i).first->second;
     } else {
       const auto [first, fresh] = first_in.emplace(storage.unsafeGetStorageImpl(), i);
       if (fresh) buffers_.push_back({storage_data(storage), storage.nbytes(), {}});
@@ -89,12 +83,12 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
   built.reserve(tensors_.size());
   for (const Output& output : tensors_) {
     const Placement& placement = output.placement;
+    const at::Tensor* sibling = output.sibling < built.size() ? &built[output.sibling] : nullptr;
     switch (output.kind) {
       case Kind::New:
         built.push_back(make_tensor(
             storages[output.index] ? storages[output.index] : buffers_[output.index].lent,
-            placement, placement.offset, output.inference,
-            output.sibling < built.size() ? &built[output.sibling] : nullptr));
+            placement, placement.offset, output.inference, sibling));
         break;
       case Kind::Repeated:
         built.push_back(at::Tensor(built[output.index]));
@@ -117,9 +111,9 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
         built.push_back(output.kept.detach());
         break;
       case Kind::CpuConstant:
-        built.push_back(like(output.kept, output.sibling < built.size()
-                                              ? built[output.sibling].storage()
-                                              : copy_of(output.kept.storage())));
+        built.push_back(
+            make_tensor(sibling != nullptr ? sibling->storage() : copy_of(output.kept.storage()),
+                        placement, placement.offset, output.inference, sibling));
         break;
     }
   }

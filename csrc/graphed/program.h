@@ -15,8 +15,7 @@ namespace cudagraph_ext::detail {
 
 /// One captured call: a graph, and all that makes launching it the same as making the call.
 struct Program {
-  Program(Inputs inputs, Outputs outputs)
-      : inputs(std::move(inputs)), outputs(std::move(outputs)) {}
+  Program(const Inputs& inputs, Outputs outputs) : inputs(inputs), outputs(std::move(outputs)) {}
   ~Program();
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;

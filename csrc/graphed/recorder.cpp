@@ -18,8 +18,8 @@ std::string first_line(const std::exception& error) {
 }
 
 Reason uncapturable(const std::string& detail) {
-  return {"", "does something that CUDA cannot capture (" + detail + ")", "",
-          "Keep that step outside the wrapped call."};
+  return because("does something that CUDA cannot capture (" + detail + ")",
+                 "Keep that step outside the wrapped call.");
 }
 
 void copy_now(const Copies& copies) {
@@ -153,8 +153,8 @@ class Recorder {
     if (seen_.watch->check(call_.door()) != Match::Holds) return changed_state(*seen_.watch);
     if (auto reason = audit(call_, staged_, before, tracer())) return reason;
     if (!tracer().footprint().outside().holds()) {
-      return Reason{"", "changes the storage or requires_grad of a tensor that it holds", "",
-                    "Change it outside the call."};
+      return because("changes the storage or requires_grad of a tensor that it holds",
+                     "Change it outside the call.");
     }
     const uint64_t constants = tracer().trace().constants;
     if (constants != 0 && seen_.constants.value_or(constants) != constants) {
@@ -180,7 +180,7 @@ class Recorder {
                       tracer().trace().ran_backward || seen_.watch->reads_gradients(), tensors);
     for (const at::Tensor& tensor : tensors) {
       if (!tensor.defined() || is_plain(*tensor.unsafeGetTensorImpl())) continue;
-      throw Refusal{{"", "leaves a sparse gradient", "", "Use dense gradients (sparse=False)."}};
+      throw Refusal{because("leaves a sparse gradient", "Use dense gradients (sparse=False).")};
     }
     auto program = std::make_shared<Program>(
         inputs_,
@@ -192,8 +192,8 @@ class Recorder {
         continue;
       }
       if (!program->outputs.is_new(i) || i >= result_count || tensor.is_leaf()) {
-        throw Refusal{{"", "returns a view of an input or a parameter that requires gradients", "",
-                       "Take the view outside the call, or return a clone."}};
+        throw Refusal{because("returns a view of an input or a parameter that requires gradients",
+                              "Take the view outside the call, or return a clone.")};
       }
       (leads_to(tensor, tracer().trace().spent_nodes) ? program->spent : differentiable)
           .push_back(i);
@@ -224,8 +224,8 @@ class Recorder {
     if (!backward_) program.learn_versions(*recording);
     program.learn_writes(*recording);
     if (program.entangled(call_.inputs)) {
-      return repeat(Reason{"", "is given a tensor that it also holds, and changes it in place", "",
-                           "Pass a clone, or use the tensor through one name only."});
+      return repeat(because("is given a tensor that it also holds, and changes it in place",
+                            "Pass a clone, or use the tensor through one name only."));
     }
     program.shape = call_.take_result(*seen_.watch).shape;
     gradients_.rewind();
@@ -234,8 +234,8 @@ class Recorder {
       out_.tape->forget_unsaved();
     } else if (leaks()) {
       settings_.pool->retire();
-      out_.reason = {"", "keeps a tensor that it made", "",
-                     "Return the tensor, or copy it into one that exists before the call."};
+      out_.reason = because("keeps a tensor that it made",
+                            "Return the tensor, or copy it into one that exists before the call.");
     }
     out_.modules = std::move(tracer().trace().modules);
     out_.births = std::move(tracer().trace().births);

@@ -93,7 +93,7 @@ uint32_t drift(const Tape::Stamps::value_type& stamp) {
 }
 
 [[noreturn]] void refuse(std::string cause, std::string remedy) {
-  throw Refusal{{"", std::move(cause), "", std::move(remedy)}};
+  throw Refusal{because(std::move(cause), std::move(remedy))};
 }
 
 }  // namespace

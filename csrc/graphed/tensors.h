@@ -25,14 +25,16 @@ inline c10::Storage allocate_storage(size_t bytes) {
           c10::cuda::CUDACachingAllocator::get(), true};
 }
 
-/// A tensor on GPU storage, made without the dispatcher: quickly, and unseen by any trace.
+/// A tensor on GPU or CPU storage, made without the dispatcher: quickly, and unseen by any trace.
 /// It counts versions together with `sibling`, if one is given.
 inline at::Tensor make_tensor(c10::Storage storage, const Placement& placement, int64_t offset,
                               bool inference, const at::Tensor* sibling = nullptr) {
   std::optional<c10::InferenceMode> mode;
   if (inference != c10::InferenceMode::is_enabled()) mode.emplace(inference);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CUDA), placement.dtype);
+  const bool on_cpu = storage.device_type() == at::kCPU;
+  const c10::DispatchKeySet keys(on_cpu ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
+  at::Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, placement.dtype);
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   impl.set_sizes_and_strides(c10::IntArrayRef(placement.sizes), c10::IntArrayRef(placement.strides),
                              offset);

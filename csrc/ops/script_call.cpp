@@ -43,8 +43,8 @@ class ScriptCall final : public Call {
     signature.add(reinterpret_cast<intptr_t>(function_.get()));
     for (const auto& argument : arguments_) flatten(argument, signature, inputs, remainder_);
     if (!remainder_.unsupported.empty()) {
-      refusal = {"", "takes " + remainder_.unsupported, "",
-                 "Pass tensors and plain values, in tuples, lists and dicts."};
+      refusal = because("takes " + remainder_.unsupported,
+                        "Pass tensors and plain values, in tuples, lists and dicts.");
     }
   }
 
@@ -75,8 +75,8 @@ class ScriptCall final : public Call {
           "an instance of " + flat.remainder.objects.front()->type()->name()->name();
     }
     if (!flat.remainder.unsupported.empty()) {
-      throw Refusal{{"", "returns " + flat.remainder.unsupported, "",
-                     "Return tensors and plain values, in tuples, lists and dicts."}};
+      throw Refusal{because("returns " + flat.remainder.unsupported,
+                            "Return tensors and plain values, in tuples, lists and dicts.")};
     }
     return std::move(flat.tensors);
   }

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "../trace/footprint.h"
 #include "bind_graph.h"
 #include "python_call.h"
 #include "python_follower.h"
@@ -128,6 +129,7 @@ void bind_wrapper(py::module_& module) {
       .def("explain", explain)
       .def("freeze", &Wrapper::freeze)
       .def("reset", &Wrapper::reset);
+  module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
   module.def("_is_too_small", ask_segment<Wrapper::is_too_small>);
   module.def("_has_replayed", ask_segment<Wrapper::has_replayed>);
   frontend_factory() = [] {

@@ -99,13 +99,12 @@ bool is_self_contained_call(PyObject* builtin) {
 std::optional<Reason> objection_to(Role role) {
   switch (role) {
     case Role::Logs:
-      return Reason{"", "prints, logs or writes to a file, which no GPU graph repeats", "",
-                    "Print and log outside the call."};
+      return because("prints, logs or writes to a file, which no GPU graph repeats",
+                     "Print and log outside the call.");
     case Role::Queues:
-      return Reason{"", "starts a thread or uses a queue", "", "Hand work over outside the call."};
+      return because("starts a thread or uses a queue", "Hand work over outside the call.");
     case Role::TorchGraph:
-      return Reason{"", "uses a CUDA graph of its own", "",
-                    "Let the wrapper capture that work instead."};
+      return because("uses a CUDA graph of its own", "Let the wrapper capture that work instead.");
     default:
       return std::nullopt;
   }

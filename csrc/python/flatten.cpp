@@ -121,11 +121,11 @@ void Flattener::visit(PyObject* value, int depth) {
     return emit(Kind::Tensor);
   }
   if (depth > kMaxDepth || ++items_ > kMaxItems) [[unlikely]] {
-    throw Refusal{{"",
-                   c10::str(signature_ != nullptr ? "is given an argument" : "returns a result",
-                            " that contains itself, nests deeper than ", kMaxDepth,
-                            " levels or has over ", kMaxItems, " items"),
-                   "", "Pass and return tensors in plain, shallow containers."}};
+    throw Refusal{
+        because(c10::str(signature_ != nullptr ? "is given an argument" : "returns a result",
+                         " that contains itself, nests deeper than ", kMaxDepth,
+                         " levels or has over ", kMaxItems, " items"),
+                "Pass and return tensors in plain, shallow containers.")};
   }
   if (visit_plain(value) || (existed_ && visit_known(value))) return;
   const size_t index = outline == nullptr ? 0 : outline->items.size();
@@ -207,9 +207,9 @@ void Flattener::visit_other(PyObject* value, int depth) {
   } else {
     const py::object parts = take_apart(py::handle(value));
     if (parts.is_none()) {
-      throw Refusal{
-          {"", c10::str("returns a new ", Py_TYPE(value)->tp_name, ", which cannot be made again"),
-           "", "Return tensors, numbers, containers or plain Python objects."}};
+      throw Refusal{because(
+          c10::str("returns a new ", Py_TYPE(value)->tp_name, ", which cannot be made again"),
+          "Return tensors, numbers, containers or plain Python objects.")};
     }
     emit(Kind::Other, 0, py::type::handle_of(value).ptr());
     if (signature_ != nullptr) signature_->add(static_cast<int64_t>(address(Py_TYPE(value))));

@@ -96,8 +96,8 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
     return nullptr;
   }
   if (name.starts_with("gloo:")) {
-    tracer->object({"", "runs a Gloo collective, which goes through the CPU", "",
-                    "Use NCCL, or wrap the module inside DistributedDataParallel."});
+    tracer->object(because("runs a Gloo collective, which goes through the CPU",
+                           "Use NCCL, or wrap the module inside DistributedDataParallel."));
   }
   const OperatorFacts* facts = facts_of(event);
   const bool backward_step = name.starts_with("autograd::engine::evaluate_function");
@@ -128,8 +128,8 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
     tracer->start_operator(*context, event);
   } catch (const std::exception& error) {
     context->outermost->record.understood = false;
-    tracer->object({"", "could not be traced at " + facts->name + ": " + error.what(), "",
-                    "Keep that operator outside the wrapped call."});
+    tracer->object(because("could not be traced at " + facts->name + ": " + error.what(),
+                           "Keep that operator outside the wrapped call."));
   }
   return context;
 }
@@ -250,8 +250,8 @@ void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effe
   if (!is_plain(*tensor.unsafeGetTensorImpl())) {
     outermost.on_gpu |= tensor.is_cuda();
     outermost.record.understood = false;
-    object({"", "uses a sparse, nested or subclassed tensor (" + outermost.record.name + ")", "",
-            "Use dense tensors, or keep that operator outside the wrapped call."});
+    object(because("uses a sparse, nested or subclassed tensor (" + outermost.record.name + ")",
+                   "Use dense tensors, or keep that operator outside the wrapped call."));
     return;
   }
   const bool writes = effect != Effect::Reads;
@@ -309,8 +309,8 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   }
   if (!facts.understood && result_on_cpu) foreign_cpu_data_ = true;
   if (facts.generator_argument >= 0 && result_on_cpu) {
-    object({"", "draws random numbers on the CPU (" + record.name + ")", "",
-            "Draw them on the GPU, or outside the call."});
+    object(because("draws random numbers on the CPU (" + record.name + ")",
+                   "Draw them on the GPU, or outside the call."));
   }
   if (outermost) {
     for (const Extent block : Allocations::take_recent()) {
