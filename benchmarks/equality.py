@@ -18,7 +18,8 @@ from benchmarks.timing import Arguments
 
 # Two samples of the same noise seldom have the same largest value.
 _SPREAD_ALLOWANCE = 2
-_RERUNS = 8
+# A sum whose order varies may round another way in only a few of a hundred runs.
+_RERUNS = 200
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -89,15 +90,18 @@ class Outcome:
         return difference(self.results + self.gradients, other.results + other.gradients)
 
 
-def verdict(worst: float, reference: Peer, inputs: Sequence[Arguments]) -> Record:
-    """Judge a largest difference. Where the reference differs from itself, that much is allowed."""
+def verdict(gaps: Sequence[float], reference: Peer, inputs: Sequence[Arguments]) -> Record:
+    """Judge the largest of the inputs' differences.
+
+    Where the reference differs from itself on that same input, that much is allowed.
+    """
+    worst = max(gaps)
     if worst == 0:
         return {"verdict": "equal"}
-    spread = 0.0
-    for index in range(_RERUNS):
-        arguments = inputs[index % len(inputs)]
-        first, second = Outcome.of(reference, arguments), Outcome.of(reference, arguments)
-        spread = max(spread, first.difference(second))
+    arguments = inputs[gaps.index(worst)]
+    first, spread = Outcome.of(reference, arguments), 0.0
+    for _ in range(_RERUNS):
+        spread = max(spread, first.difference(Outcome.of(reference, arguments)))
         if worst <= _SPREAD_ALLOWANCE * spread:
             return {"verdict": "within spread", "difference": worst, "spread": spread}
     return {"verdict": "different", "difference": worst, "spread": spread}
@@ -113,19 +117,19 @@ def compare(
 ) -> dict[str, Record]:
     """A verdict on each peer. Results are compared last, so one that was overwritten shows."""
     before = {name: replays(peer) for name, peer in peers.items() if peer.wrapper is not None}
-    worst = dict.fromkeys(peers, 0.0)
-    kept: list[tuple[str, list[Tensor], list[Tensor]]] = []
-    for arguments in inputs:
+    gaps: dict[str, list[float]] = {name: [] for name in peers}
+    kept: list[tuple[str, int, list[Tensor], list[Tensor]]] = []
+    for index, arguments in enumerate(inputs):
         expected = Outcome.of(reference, arguments)
         for name, peer in peers.items():
             found = Outcome.of(peer, arguments)
-            worst[name] = max(worst[name], difference(found.gradients, expected.gradients))
-            kept.append((name, found.results, expected.results))
-    for name, results, expected_results in kept:
-        worst[name] = max(worst[name], difference(results, expected_results))
+            gaps[name].append(difference(found.gradients, expected.gradients))
+            kept.append((name, index, found.results, expected.results))
+    for name, index, results, expected_results in kept:
+        gaps[name][index] = max(gaps[name][index], difference(results, expected_results))
     # Random weights can drown the input, and then a stale result would pass for a fresh one.
-    common = {"calls": len(inputs), "inputs_matter": difference(kept[0][2], kept[-1][2]) > 0}
-    checks = {name: verdict(worst[name], reference, inputs) | common for name in peers}
+    common = {"calls": len(inputs), "inputs_matter": difference(kept[0][-1], kept[-1][-1]) > 0}
+    checks = {name: verdict(gaps[name], reference, inputs) | common for name in peers}
     for name, count in before.items():
         checks[name]["replayed"] = replays(peers[name]) - count
     return checks
@@ -139,13 +143,13 @@ def compare_beside_rival(
     matrix = torch.randn(4096, 4096, device=inputs[0][0].device, dtype=torch.bfloat16)
     rival = torch.cuda.Stream()
     torch.cuda.synchronize()
-    before, worst = replays(peer), 0.0
+    before, gaps = replays(peer), [0.0] * len(inputs)
     for index in range(calls):
         with torch.cuda.stream(rival):
             # The rival's work ends at another point of each call.
             for _ in range(1 + index % 7):
                 matrix @ matrix
-        found = Outcome.of(peer, inputs[index % len(inputs)])
-        worst = max(worst, found.difference(expected[index % len(inputs)]))
+        at = index % len(inputs)
+        gaps[at] = max(gaps[at], Outcome.of(peer, inputs[at]).difference(expected[at]))
     torch.cuda.synchronize()
-    return verdict(worst, reference, inputs) | {"calls": calls, "replayed": replays(peer) - before}
+    return verdict(gaps, reference, inputs) | {"calls": calls, "replayed": replays(peer) - before}
