@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "../trace/outside.h"
 #include "script_code.h"
 #include "script_value.h"
 
@@ -26,22 +27,9 @@ struct Snapshot {
   const void* address = nullptr;  ///< An Identity's; `weak` keeps it from being used again.
   c10::ClassTypePtr type;         ///< An Object's, unless its owner's class settles that.
   std::vector<Snapshot> items;    ///< A dict's are its keys and values in turn.
-  std::string image;              ///< The bytes of the items' IValues, unless they are a dict's.
-  std::vector<uint32_t> nested;   ///< The items that have items of their own.
   c10::WeakIValue weak;
   std::string path;
 };
-
-std::string_view image_of(c10::ArrayRef<c10::IValue> values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(c10::IValue)};
-}
-
-void take_image(Snapshot& snapshot, c10::ArrayRef<c10::IValue> values) {
-  snapshot.image = image_of(values);
-  for (uint32_t i = 0; i < values.size(); ++i) {
-    if (snapshot.items[i].kind >= Snapshot::Kind::Object) snapshot.nested.push_back(i);
-  }
-}
 
 bool is_plain_value(const c10::IValue& value) {
   return !value.isPtrType() || value.isString() || value.isComplexDouble() || value.isEnum();
@@ -49,6 +37,12 @@ bool is_plain_value(const c10::IValue& value) {
 
 const void* address_of(const c10::IValue& value) {
   return value.isTensor() ? value.unsafeToTensorImpl() : value.internalToPointer();
+}
+
+/// Of an object, a tuple or a list.
+c10::ArrayRef<c10::IValue> items_of(const c10::IValue& value) {
+  if (value.isObject()) return value.toObjectRef().slots();
+  return value.isTuple() ? value.toTupleRef().elements().asArrayRef() : value.toListRef();
 }
 
 bool same_plain(const c10::IValue& before, const c10::IValue& now) {
@@ -65,13 +59,6 @@ bool same_plain(const c10::IValue& before, const c10::IValue& now) {
 const Snapshot* first_change(const Snapshot& before, const c10::IValue& now);
 
 const Snapshot* first_change_among(const Snapshot& before, c10::ArrayRef<c10::IValue> now) {
-  // The snapshot keeps the addresses of all but the nested items from being used again.
-  if (image_of(now) == before.image) [[likely]] {
-    for (const uint32_t i : before.nested) {
-      if (const auto* change = first_change(before.items[i], now[i])) return change;
-    }
-    return nullptr;
-  }
   if (before.items.size() != now.size()) return &before;
   for (size_t i = 0; i < now.size(); ++i) {
     if (const auto* change = first_change(before.items[i], now[i])) return change;
@@ -84,7 +71,6 @@ const Snapshot* first_change_in(const Snapshot& before, const c10::ivalue::Objec
   return first_change_among(before, now.slots());
 }
 
-/// Runs before every replay, over every attribute of every module.
 const Snapshot* first_change(const Snapshot& before, const c10::IValue& now) {
   switch (before.kind) {
     case Snapshot::Kind::Plain:
@@ -96,10 +82,9 @@ const Snapshot* first_change(const Snapshot& before, const c10::IValue& now) {
     case Snapshot::Kind::Object:
       return now.isObject() ? first_change_in(before, now.toObjectRef()) : &before;
     case Snapshot::Kind::Tuple:
-      if (!now.isTuple()) return &before;
-      return first_change_among(before, now.toTupleRef().elements().asArrayRef());
+      return now.isTuple() ? first_change_among(before, items_of(now)) : &before;
     case Snapshot::Kind::List:
-      return now.isList() ? first_change_among(before, now.toListRef()) : &before;
+      return now.isList() ? first_change_among(before, items_of(now)) : &before;
     case Snapshot::Kind::Dict:
       break;
   }
@@ -114,6 +99,72 @@ const Snapshot* first_change(const Snapshot& before, const c10::IValue& now) {
   return nullptr;
 }
 
+/// The bytes of the values in an object, and in the objects, tuples and lists below it. While they
+/// stay the same so does its snapshot, which keeps every other address from being used again.
+///
+/// A walk of the snapshot waits for memory at each step; here every address is known beforehand.
+class Image {
+ public:
+  Image(const Snapshot& root, const c10::ivalue::Object& object) : type_(root.type.get()) {
+    blocks_.push_back({.items = object.slots()});
+    add_items(root, object.slots());
+  }
+
+  /// False says only that the snapshot must be compared.
+  [[nodiscard]] bool holds(const c10::ivalue::Object& object) const {
+    if (object.type().get() != type_) return false;
+    const char* bytes = bytes_.data();
+    for (size_t i = 0; i < blocks_.size(); ++i) {
+      if (i + kPrefetchDistance < blocks_.size()) {
+        const Block& later = blocks_[i + kPrefetchDistance];
+        prefetch(later.record, sizeof(c10::ivalue::Object));
+        prefetch(later.items.data(), bytes_of(later.items).size());
+      }
+      const Block& block = blocks_[i];
+      const auto now = i == 0 ? c10::ArrayRef(object.slots()) : items_of(*block.holder);
+      const std::string_view found = bytes_of(now);
+      if (now.data() != block.items.data() || now.size() != block.items.size() ||
+          found != std::string_view(bytes, found.size())) {
+        return false;
+      }
+      bytes += found.size();
+    }
+    return std::ranges::none_of(
+        others_, [](const auto& other) { return first_change(*other.first, *other.second); });
+  }
+
+ private:
+  /// `holder` lies in an earlier block, so it may be read once that has been found unchanged.
+  struct Block {
+    const c10::IValue* holder = nullptr;
+    const void* record = nullptr;  ///< What `holder` points to. Only for `prefetch`.
+    c10::ArrayRef<c10::IValue> items;
+  };
+
+  static std::string_view bytes_of(c10::ArrayRef<c10::IValue> values) {
+    return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(c10::IValue)};
+  }
+
+  void add_items(const Snapshot& snapshot, c10::ArrayRef<c10::IValue> items) {
+    bytes_ += bytes_of(items);
+    for (size_t i = 0; i < items.size(); ++i) {
+      const Snapshot& item = snapshot.items[i];
+      if (item.kind == Snapshot::Kind::Dict || item.type) {
+        others_.emplace_back(&item, &items[i]);
+      } else if (item.kind >= Snapshot::Kind::Object) {
+        blocks_.push_back({&items[i], address_of(items[i]), items_of(items[i])});
+        add_items(item, blocks_.back().items);
+      }
+    }
+  }
+
+  const c10::ClassType* type_;
+  std::vector<Block> blocks_;
+  std::string bytes_;
+  /// Dicts, and objects whose class might be another: their bytes would not tell.
+  std::vector<std::pair<const Snapshot*, const c10::IValue*>> others_;
+};
+
 class ScriptWatch final : public Watch {
  public:
   ScriptWatch(c10::ArrayRef<c10::ivalue::Object*> objects, ObjectsOf objects_of,
@@ -125,12 +176,15 @@ class ScriptWatch final : public Watch {
       roots_.push_back(take(root, is_self ? "self" : "an argument", 0));
       if (is_self && !objection_) objection_ = first_side_effect(*method, root);
     }
+    if (too_deep_) return;
+    for (size_t i = 0; i < roots_.size(); ++i) images_.emplace_back(roots_[i], *objects[i]);
   }
 
   Match check(Call& call) override {
     const auto objects = objects_of_(call);
     if (objects.size() != roots_.size()) return Match::Differs;
     for (size_t i = 0; i < roots_.size(); ++i) {
+      if (!too_deep_ && images_[i].holds(*objects[i])) continue;
       if (const auto* change = first_change_in(roots_[i], *objects[i])) {
         change_.store(change, std::memory_order_relaxed);
         return change->kind == Snapshot::Kind::Identity ? Match::Gone : Match::Differs;
@@ -162,14 +216,6 @@ class ScriptWatch final : public Watch {
   Snapshot take(const c10::IValue& value, const std::string& path, int depth) {
     Snapshot snapshot;
     snapshot.path = path;
-    auto take_all = [&](Snapshot::Kind kind, c10::ArrayRef<c10::IValue> items) {
-      snapshot.kind = kind;
-      for (size_t i = 0; i < items.size(); ++i) {
-        snapshot.items.push_back(take(items[i], c10::str(path, "[", i, "]"), depth + 1));
-      }
-      take_image(snapshot, items);
-    };
-
     if (depth > kScriptDepthLimit) {
       too_deep_ = true;
       objection_ = because(
@@ -182,10 +228,12 @@ class ScriptWatch final : public Watch {
       snapshot.plain = value;
     } else if (value.isObject()) {
       take_object(snapshot, value.toObjectRef(), depth);
-    } else if (value.isTuple()) {
-      take_all(Snapshot::Kind::Tuple, value.toTupleRef().elements().asArrayRef());
-    } else if (value.isList()) {
-      take_all(Snapshot::Kind::List, value.toListRef());
+    } else if (value.isTuple() || value.isList()) {
+      snapshot.kind = value.isTuple() ? Snapshot::Kind::Tuple : Snapshot::Kind::List;
+      for (const c10::IValue& item : items_of(value)) {
+        const auto step = c10::str("[", snapshot.items.size(), "]");
+        snapshot.items.push_back(take(item, path + step, depth + 1));
+      }
     } else if (value.isGenericDict()) {
       snapshot.kind = Snapshot::Kind::Dict;
       for (const auto& entry : value.toGenericDict()) {
@@ -217,11 +265,11 @@ class ScriptWatch final : public Watch {
       // Fetching a type takes longer than all the rest of an object's check.
       if (item.type.get() == snapshot.type->getAttribute(i).get()) item.type = nullptr;
     }
-    take_image(snapshot, object.slots());
   }
 
   ObjectsOf objects_of_;
   std::vector<Snapshot> roots_;
+  std::vector<Image> images_;  ///< One for each root, unless that is too deep.
   std::vector<c10::WeakIValue> tensors_;
   std::optional<Reason> objection_;
   bool too_deep_ = false;

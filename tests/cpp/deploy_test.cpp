@@ -156,6 +156,38 @@ TEST_F(Deploy, AWatchNamesTheAttributeThatChanged) {
   EXPECT_EQ(watch->difference().cause, "self.second.weight");
 }
 
+TEST_F(Deploy, AWatchSeesChangesThatLeaveTheOwnersBytesAsTheyWere) {
+  NoCall call;
+  c10::Dict<std::string, int64_t> counts;
+  counts.insert("seen", 1);
+  Module child = plain.attr("first").toModule();
+  child.register_attribute("counts", c10::IValue(counts).type(), counts);
+  const c10::List<int64_t> inner({1});
+  const c10::IValue pair = c10::ivalue::Tuple::create(inner, 2);
+  child.register_attribute("pair", pair.type(), pair);
+  const Module guest = layer();
+  plain.register_attribute("guests", c10::ListType::create(guest.type()), [&] {
+    c10::impl::GenericList guests(guest.type());
+    guests.push_back(guest._ivalue());
+    return guests;
+  }());
+  const auto watch = detail::watch_script_module(plain);
+  const auto change = [&] {
+    return watch->check(call) == detail::Match::Holds ? "" : watch->difference().cause;
+  };
+  EXPECT_EQ(change(), "");
+
+  counts.insert_or_assign("seen", 2);
+  EXPECT_EQ(change(), "self.first.counts[seen]");
+  counts.insert_or_assign("seen", 1);
+  inner.set(0, 3);
+  EXPECT_EQ(change(), "self.first.pair[0][0]");
+  inner.set(0, 1);
+  EXPECT_EQ(change(), "");
+  guest._ivalue()->setAttr("weight", input(16));
+  EXPECT_EQ(change(), "self.guests[0].weight");
+}
+
 TEST_F(Deploy, APrintIsAnObjectionOnlyWhileItsFlagIsOn) {
   EXPECT_FALSE(detail::watch_script_module(plain)->objection());
   plain.setattr("verbose", true);
