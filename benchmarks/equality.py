@@ -16,8 +16,6 @@ from benchmarks.peers import Peer
 from benchmarks.results import Record
 from benchmarks.timing import Arguments
 
-# Two samples of the same noise seldom have the same largest value.
-_SPREAD_ALLOWANCE = 2
 # A sum whose order varies may round another way in only a few of a hundred runs.
 _RERUNS = 200
 
@@ -86,8 +84,25 @@ class Outcome:
     def of(peer: Peer, arguments: Arguments) -> "Outcome":
         return Outcome(list(tensors_in(peer.call(*arguments))), _gradients(peer.model))
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.results + self.gradients
+
     def difference(self, other: "Outcome") -> float:
-        return difference(self.results + self.gradients, other.results + other.gradients)
+        return difference(self.tensors, other.tensors)
+
+
+def _spreads(reference: Peer, arguments: Arguments) -> Iterator[float]:
+    """After each rerun, the largest difference between any two of the runs so far."""
+    lowest = highest = Outcome.of(reference, arguments).tensors
+    spread = 0.0
+    for _ in range(_RERUNS):
+        found = Outcome.of(reference, arguments).tensors
+        spread = max(spread, difference(found, lowest), difference(found, highest))
+        yield spread
+        # Unlike `minimum` and `maximum`, `where` leaves the bits of a NaN alone.
+        lowest = [new.where(new < old, old) for new, old in zip(found, lowest, strict=True)]
+        highest = [new.where(new > old, old) for new, old in zip(found, highest, strict=True)]
 
 
 def verdict(gaps: Sequence[float], reference: Peer, inputs: Sequence[Arguments]) -> Record:
@@ -98,11 +113,8 @@ def verdict(gaps: Sequence[float], reference: Peer, inputs: Sequence[Arguments])
     worst = max(gaps)
     if worst == 0:
         return {"verdict": "equal"}
-    arguments = inputs[gaps.index(worst)]
-    first, spread = Outcome.of(reference, arguments), 0.0
-    for _ in range(_RERUNS):
-        spread = max(spread, first.difference(Outcome.of(reference, arguments)))
-        if worst <= _SPREAD_ALLOWANCE * spread:
+    for spread in _spreads(reference, inputs[gaps.index(worst)]):
+        if worst <= spread:
             return {"verdict": "within spread", "difference": worst, "spread": spread}
     return {"verdict": "different", "difference": worst, "spread": spread}
 

@@ -38,4 +38,20 @@ def test_a_rare_difference_of_the_reference_from_itself_is_found():
 
 def test_it_excuses_neither_another_input_nor_a_larger_difference():
     assert verdict(lambda x: x + (x == 6), seldom_off_at(7)) == "different"
-    assert verdict(lambda x: x + 3 * (x == 7), seldom_off_at(7)) == "different"
+    assert verdict(lambda x: x + 1.01 * (x == 7), seldom_off_at(7)) == "different"
+
+
+def test_the_spread_is_between_the_two_runs_that_are_farthest_apart():
+    def wandering():
+        offsets = itertools.cycle([0, 0, 1, 0, -1])
+        return lambda x: x + next(offsets) if x == 7 else x
+
+    assert verdict(lambda x: x + 2 * (x == 7), wandering()) == "within spread"
+    assert verdict(lambda x: x + 2.01 * (x == 7), wandering()) == "different"
+
+
+def test_a_nan_that_the_reference_always_gives_excuses_nothing():
+    def beside_nans(x):
+        return torch.cat([x, torch.full((64,), torch.nan)])
+
+    assert verdict(lambda x: beside_nans(x + 1), beside_nans) == "different"
