@@ -1,5 +1,7 @@
 """Programs that reach into a call's gradients from outside it."""
 
+import weakref
+
 import pytest
 import torch
 from programs import CALLS, SEGMENT_CALLS, TwoBlocks, batches, compare, mlp
@@ -56,6 +58,32 @@ def test_a_late_hook_on_an_inner_result_is_an_error_and_then_works():
         retained(*fast(x))
     with pytest.warns(cg.FallbackWarning):
         assert torch.equal(retained(*fast(x)), retained(*cg.unwrap(fast)(x)))
+
+
+def test_no_input_that_got_a_gradient_is_kept():
+    def program(wrap):
+        fast, inputs = wrap(mlp()), []
+        for _ in range(CALLS):
+            x = batches(1, requires_grad=True)[0]
+            fast(x).sum().backward()
+            inputs.append(weakref.ref(x))
+        del x
+        return [held() is None for held in inputs]
+
+    compare(program, at_least=CALLS - 2)
+
+
+@pytest.mark.gpu
+def test_an_inputs_gradient_arrives_on_the_callers_stream():
+    def program(wrap):
+        fast, streams = wrap(mlp()), []
+        x = batches(1, requires_grad=True)[0]
+        x.register_hook(lambda _: streams.append(torch.cuda.current_stream().cuda_stream))
+        for _ in range(CALLS):
+            fast(x).sum().backward()
+        return streams, x.grad
+
+    compare(program, at_least=CALLS - 2)
 
 
 def test_a_function_sees_the_gradients_of_the_parameters_that_it_is_given():

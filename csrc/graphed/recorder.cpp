@@ -219,7 +219,7 @@ class Recorder {
     }
     program.inputs.settle(staged_, tracer().footprint(), is_opaque(*recording));
     recording->results = program.outputs.reads();
-    if (out_.tape) out_.tape->cut();
+    if (out_.tape) out_.tape->cut(staged_);
     // A tape shows its own versions while it runs, so their difference says nothing.
     if (!backward_) program.learn_versions(*recording);
     program.learn_writes(*recording);

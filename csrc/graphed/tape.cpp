@@ -208,9 +208,14 @@ void Tape::note_saved(const c10::TensorImpl& tensor, Saved::Source source, size_
   saved_.push_back({tensor.version_counter(), version_of(tensor), source, index});
 }
 
-void Tape::cut() {
+void Tape::cut(at::TensorList staged) {
   for (const Crossing& crossing : std::exchange(crossings_, {})) {
     crossing.from->next_edges()[crossing.edge] = exits_[crossing.exit].sink;
+  }
+  // A saved stand-in would keep its real input's history alive, and with it a leaf's node that
+  // was made on the capture stream.
+  for (const at::Tensor& input : staged) {
+    if (input.requires_grad()) input.grad_fn()->next_edges()[0] = {};
   }
 }
 

@@ -42,7 +42,7 @@ class Tape {
   /// Throws Refusal if they lead anywhere else. Nothing changes until `cut`.
   Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::TensorList staged,
        const Outside& outside, uint64_t first_sequence_number);
-  void cut();
+  void cut(at::TensorList staged);
   /// Once the call's own references to them are gone: forgets the inputs and outputs that no node
   /// has saved, which the caller is free to change.
   void forget_unsaved();
