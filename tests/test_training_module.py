@@ -73,6 +73,19 @@ def test_a_hugging_face_model_trains_on_its_own_loss():
     compare(program, replayed="somehow")
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_attention_is_captured_whole_with_deterministic_algorithms(dropout):
+    def attend(self, x):
+        heads = self.norm(x).view(1, 2, -1, WIDTH)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=dropout)
+
+    def program(wrap):
+        return fit(wrap(Calls(attend, norm=nn.LayerNorm(WIDTH))), batches(STEPS, rows=32))
+
+    torch.use_deterministic_algorithms(True)
+    compare(program, at_least=STEPS - 4)
+
+
 def test_losses_of_earlier_steps_may_stay_alive():
     def program(wrap):
         fast, losses = wrap(mlp()), []

@@ -24,6 +24,7 @@ struct Tracer::Context : at::ObserverContext {
   bool on_gpu = false;
   bool writes = false;
   bool uploads_constant = false;
+  int allocating = 0;  ///< How many operators that only allocate are open, at any depth.
   uint64_t sequence_number = at::sequence_number::peek();
   std::vector<WeakStorage> results;  ///< At any depth.
 
@@ -176,6 +177,7 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
   record.flops += estimate_flops(facts, arguments_of(facts, event));
   note_transfer(context, event);
   note_arguments(context, event);
+  context.outermost->allocating += facts.only_allocates ? 1 : 0;
   {
     const std::lock_guard lock(mutex_);
     // Autograd adds gradients in place or not by reference counts, which a capture changes.
@@ -247,6 +249,8 @@ void Tracer::note_arguments(Context& context, const at::RecordFunction& event) {
 void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effect) {
   Context& outermost = *context.outermost;
   if (tensor._is_zerotensor()) return;
+  // With deterministic algorithms `empty` fills its result, which is not yet known as the call's.
+  if (outermost.allocating > 0 && tensor.is_cpu()) return;
   if (!is_plain(*tensor.unsafeGetTensorImpl())) {
     outermost.on_gpu |= tensor.is_cuda();
     outermost.record.understood = false;
@@ -292,6 +296,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
   Operator& record = context.outermost->record;
   const bool outermost = context.outermost == &context;
+  context.outermost->allocating -= facts.only_allocates ? 1 : 0;
   bool result_on_cpu = false;
   for (const c10::IValue& value : results_of(facts, event)) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
