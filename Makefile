@@ -2,7 +2,8 @@
 # its torch is used if it is suitable. ARGS goes to pytest, the benchmark or the packaging check.
 
 PYTHON ?= python3
-JOBS ?= $(shell nproc)
+# nproc would report OMP_NUM_THREADS, which is often 1.
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
 
