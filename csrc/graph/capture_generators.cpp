@@ -104,7 +104,8 @@ void CaptureGenerators::before(const Step& step) {
     lend(slots_[0]);
   }
   if (step.facts.generator_argument < 0) return;
-  const c10::IValue& argument = arguments_of(step.facts, step.event)[step.facts.generator_argument];
+  const auto arguments = arguments_of(step.facts, step.event);
+  const c10::IValue& argument = arguments[step.facts.generator_argument];
   if (!argument.isGenerator()) return;
   const at::Generator generator = argument.toGenerator();
   if (!generator.defined() || !generator.device().is_cuda()) return;

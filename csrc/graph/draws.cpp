@@ -25,9 +25,9 @@ std::shared_mutex& generator_gate() {
   return *gate;
 }
 
-void append_placeholders(const Draws& draws, c10::SmallVectorImpl<Copy>& copies) {
+void append_placeholders(const Draws& draws, std::vector<Copy>& copies) {
   for (const Draw& draw : draws)
-    copies.append({{nullptr, draw.seed, 0}, {nullptr, draw.offset, 0}});
+    copies.insert(copies.end(), {{nullptr, draw.seed, 0}, {nullptr, draw.offset, 0}});
 }
 
 void append_positions(const Draws& draws, c10::SmallVectorImpl<Copy>& copies) {

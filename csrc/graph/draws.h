@@ -28,7 +28,7 @@ using Draws = std::vector<Draw>;
 at::CUDAGeneratorImpl& impl_of(const at::Generator& generator);
 
 /// Appends the two stores for each draw that a head Transfer must make, with zeros for values.
-void append_placeholders(const Draws& draws, c10::SmallVectorImpl<Copy>& copies);
+void append_placeholders(const Draws& draws, std::vector<Copy>& copies);
 
 /// Appends those stores for one launch, and advances the generators as the eager call would.
 void append_positions(const Draws& draws, c10::SmallVectorImpl<Copy>& copies);

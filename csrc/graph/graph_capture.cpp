@@ -11,9 +11,9 @@ namespace cudagraph_ext::detail {
 namespace {
 
 std::vector<Copy> head_copies(std::span<const Copy> gather, const Recording& recording) {
-  c10::SmallVector<Copy, 8> copies(gather.begin(), gather.end());
+  std::vector<Copy> copies(gather.begin(), gather.end());
   append_placeholders(recording.draws, copies);
-  return {copies.begin(), copies.end()};
+  return copies;
 }
 
 void require_capture_allowed() {
