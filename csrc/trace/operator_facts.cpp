@@ -55,6 +55,7 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
                   });
   facts.understood = aten && !has_hidden_state(name);
   facts.only_allocates = has_one_of(name, {"empty"});
+  facts.prefills = facts.only_allocates || name == "scalar_tensor";
   facts.draws = !aten || handle.hasTag(at::Tag::nondeterministic_seeded);
   facts.multiplies = is_one_of(name, {"mm", "bmm", "mv", "dot", "vdot", "addmm", "addmm_", "addmv",
                                       "addmv_", "addbmm", "addbmm_", "baddbmm", "baddbmm_",

@@ -28,6 +28,7 @@ struct OperatorFacts {
   bool mutates = false;     ///< Its results are arguments that it wrote.
   bool understood = false;  ///< It touches only its arguments and what it allocates.
   bool only_allocates = false;
+  bool prefills = false;  ///< With deterministic algorithms it calls `fill_` on its new result.
   bool draws = false;
   bool multiplies = false;  ///< It may use the cuBLAS workspace.
   bool reads_to_host = false;

@@ -24,7 +24,7 @@ struct Tracer::Context : at::ObserverContext {
   bool on_gpu = false;
   bool writes = false;
   bool uploads_constant = false;
-  int allocating = 0;  ///< How many operators that only allocate are open, at any depth.
+  int prefilling = 0;  ///< How many operators that prefill are open, at any depth.
   uint64_t sequence_number = at::sequence_number::peek();
   std::vector<WeakStorage> results;  ///< At any depth.
 
@@ -177,7 +177,7 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
   record.flops += estimate_flops(facts, arguments_of(facts, event));
   note_transfer(context, event);
   note_arguments(context, event);
-  context.outermost->allocating += facts.only_allocates ? 1 : 0;
+  context.outermost->prefilling += facts.prefills ? 1 : 0;
   {
     const std::lock_guard lock(mutex_);
     // Autograd adds gradients in place or not by reference counts, which a capture changes.
@@ -200,8 +200,9 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
 void Tracer::note_transfer(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
   if (!facts.reads_to_host && !facts.copies) return;
-  const at::Tensor& first = arguments_of(facts, event)[0].toTensor();
-  const at::Tensor& source = facts.copies ? arguments_of(facts, event)[1].toTensor() : first;
+  const auto arguments = arguments_of(facts, event);
+  const at::Tensor& first = arguments[0].toTensor();
+  const at::Tensor& source = facts.copies ? arguments[1].toTensor() : first;
   const std::string by = " (" + context.outermost->record.name + ")";
   if (source.is_cuda() && (facts.reads_to_host || (first.is_cpu() && first.numel() > 0))) {
     object(because("reads a value from the GPU" + by,
@@ -249,8 +250,8 @@ void Tracer::note_arguments(Context& context, const at::RecordFunction& event) {
 void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effect) {
   Context& outermost = *context.outermost;
   if (tensor._is_zerotensor()) return;
-  // With deterministic algorithms `empty` fills its result, which is not yet known as the call's.
-  if (outermost.allocating > 0 && tensor.is_cpu()) return;
+  // CPU memory becomes known as the call's own only when an operator returns it.
+  if (outermost.prefilling > 0 && tensor.is_cpu()) return;
   if (!is_plain(*tensor.unsafeGetTensorImpl())) {
     outermost.on_gpu |= tensor.is_cuda();
     outermost.record.understood = false;
@@ -296,7 +297,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
   Operator& record = context.outermost->record;
   const bool outermost = context.outermost == &context;
-  context.outermost->allocating -= facts.only_allocates ? 1 : 0;
+  context.outermost->prefilling -= facts.prefills ? 1 : 0;
   bool result_on_cpu = false;
   for (const c10::IValue& value : results_of(facts, event)) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
