@@ -62,8 +62,9 @@ function(cudagraph_ext_import_torch root)
   target_include_directories(cudagraph_ext::torch INTERFACE
     "${root}/include" "${root}/include/torch/csrc/api/include" ${CUDAToolkit_INCLUDE_DIRS})
   # libtorch_cuda registers its kernels when it is loaded, and a program may name none of them.
+  # An AOTInductor package asks for libtorch, and the program's run path does not serve it.
   cudagraph_ext_link_always(cudagraph_ext::torch
-    "${root}/lib/libtorch_cuda.so" "${root}/lib/libtorch_cpu.so"
+    "${root}/lib/libtorch.so" "${root}/lib/libtorch_cuda.so" "${root}/lib/libtorch_cpu.so"
     "${root}/lib/libc10_cuda.so" "${root}/lib/libc10.so" "${runtime}")
   target_link_libraries(cudagraph_ext::torch INTERFACE Threads::Threads)
 endfunction()

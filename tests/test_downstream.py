@@ -18,6 +18,18 @@ ONLY_LOADS = """
 int main(int, char** argv) { return torch::jit::load(argv[1]).find_method("forward") ? 0 : 1; }
 """
 
+RUNS_A_PACKAGE = """
+#include <ATen/ops/ones.h>
+#include <cudagraph_ext/cudagraph_ext.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+#include <iostream>
+int main(int, char** argv) {
+  torch::inductor::AOTIModelPackageLoader package(argv[1], "model", /*run_single_threaded=*/true);
+  cudagraph_ext::GraphedFunction fast([&](std::vector<at::Tensor> in) { return package.run(in); });
+  std::cout << "sum " << fast({at::ones({3}).mul(2)})[0].sum().item<float>() << ".";
+}
+"""
+
 
 def run(*command, status=0):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=500)
@@ -32,6 +44,12 @@ def build(source, folder):
     run("cmake", "-S", source, "-B", folder, *flags)
     run("cmake", "--build", folder)
     return folder / "run_model"
+
+
+def build_from_text(text, folder):
+    (folder / "CMakeLists.txt").write_text((EXAMPLE / "CMakeLists.txt").read_text())
+    (folder / "main.cpp").write_text(text)
+    return build(folder, folder / "build")
 
 
 def replays(output):
@@ -56,9 +74,14 @@ def test_the_example_runs_saved_models_without_python(tmp_path):
 
 
 def test_a_program_that_names_nothing_in_the_library_still_loads_it(tmp_path):
-    (tmp_path / "CMakeLists.txt").write_text((EXAMPLE / "CMakeLists.txt").read_text())
-    (tmp_path / "main.cpp").write_text(ONLY_LOADS)
-    run(build(tmp_path, tmp_path / "build"), VERSION_1)
+    run(build_from_text(ONLY_LOADS, tmp_path), VERSION_1)
+
+
+def test_an_aotinductor_package_finds_the_libraries_that_it_needs(tmp_path):
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(3),))
+    package = tmp_path / "model.pt2"
+    torch._inductor.aoti_compile_and_package(program, package_path=str(package))
+    assert "sum 6." in run(build_from_text(RUNS_A_PACKAGE, tmp_path), package)
 
 
 @pytest.mark.parametrize(
