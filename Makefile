@@ -70,7 +70,7 @@ tidy:
 		xargs -t -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p build/tidy
 
 check-packaging:
-	$(call prepare,demo)
+	$(call prepare,demo packaging)
 	$(IN_VENV) scripts/check_packaging.sh $(ARGS)
 
 clean:
