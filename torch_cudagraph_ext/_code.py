@@ -22,7 +22,9 @@ STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 _LIBRARIES = frozenset({"torch", "triton", __package__, *sys.stdlib_module_names}) - {"test"}
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr"})
 _FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{} ]*})")
-_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_CONST")
+_PUSHES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_INT")
+_REPLACES = ("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")
+_UNKNOWN = ("", False)
 
 
 def is_library(module_name: object) -> bool:
@@ -96,17 +98,22 @@ class Text:
 
     def _prefix_of_name(self, at: int) -> str | None:
         """For the `getattr` at this instruction. None for a literal, as in `getattr(a.b, "c")`."""
-        loaded: list[object] = []
+        stack: list[tuple[str, bool]] = []  # How each value begins, and whether that is all of it.
         for step in self._instructions[at + 1 :]:
-            literal = loaded[1] if len(loaded) > 1 and isinstance(loaded[1], str) else None
-            if step.opname.startswith(("CALL", "PRECALL")) and len(loaded) == step.arg:
-                return "" if literal is None else None
-            if step.opname.startswith(("FORMAT_", "CONVERT_VALUE")):
-                return literal or ""
-            if not step.opname.startswith(_SIMPLE_LOADS):
+            if step.opname.startswith(("CALL", "PRECALL")) and 2 <= len(stack) == step.arg:
+                beginning, is_whole = stack[1]
+                return None if is_whole else beginning
+            if step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+                stack.append((step.argval, True))
+            elif step.opname == "BUILD_STRING" and 0 < step.argval <= len(stack):
+                stack[-step.argval :] = [(stack[-step.argval][0], False)]
+            elif step.opname.startswith(_PUSHES):
+                stack += [_UNKNOWN] * dis.stack_effect(step.opcode, step.arg)
+            elif step.opname.startswith(_REPLACES) and stack:
+                growth = dis.stack_effect(step.opcode, step.arg)
+                stack[min(growth, 0) - 1 :] = [_UNKNOWN] * (max(growth, 0) + 1)
+            else:
                 break
-            if step.opname != "LOAD_ATTR":
-                loaded.append(step.argval if step.opname == "LOAD_CONST" else None)
         return ""
 
     def line_of(self, name: str, operation: str) -> int | None:

@@ -83,6 +83,7 @@ class State:
     def _walk(self, roots: list[tuple[object, Path]], prefix: str) -> None:
         self._names = self._knowledge.names
         self._only_called = self._names.modules - self._names.data
+        self._prefixes = tuple(self._names.prefixes)
         self.places: list[tuple[int, object, object, bool]] = []
         self.tensors: list[torch.Tensor] = []
         self.scripts: list[object] = []
@@ -113,13 +114,15 @@ class State:
     def _reach_globals(self, prefix: str) -> None:
         for scope, names in self._knowledge.globals.values():
             inert = _code.is_library(scope.get("__name__"))
-            self._place(DICT, scope, names, Path(None, "", prefix))
+            self._place(DICT, scope, (names, ()), Path(None, "", prefix))
+            if "globals" in names and not inert:
+                self._visit_namespace(scope, frozenset(), ("",), Path(None, "", prefix))
             for name in names & scope.keys():
                 if not (inert and isinstance(scope[name], types.ModuleType | type)):
                     self._reach(scope[name], Path(None, name, prefix), name in self._names.wide)
         if not self._names.users.isdisjoint({"environ", "getenv"}):
             self._reach(vars(os.environ)["_data"], Path(None, "environ", prefix))
-        self._visit_dict_of(builtins, Path(None, "builtins", prefix))
+        self._visit_namespace(vars(builtins), self._names.users, (), Path(None, "builtins", prefix))
         by_name = not self._names.users.isdisjoint({"modules", "import_module"})
         for name in self._names.imports | (self._names.users if by_name else set()):
             self._reach(sys.modules.get(name), Path(None, name, prefix))
@@ -144,18 +147,18 @@ class State:
     def _visit(self, value: Any, path: Path, wide: bool) -> None:
         cls = type(value)
         if issubclass(cls, torch.Tensor):
-            self._visit_tensor(value, path)
+            self._visit_tensor(value, path, wide)
         elif issubclass(cls, Passage):
             self._reach(value._cg_original, path, wide)
         elif cls in LINKS:
             for link in LINKS[cls]:
                 self._reach(getattr(value, link), path)
         elif cls is types.FunctionType:
-            self._visit_function(value, path)
+            self._visit_function(value, path, wide)
         elif issubclass(cls, type):
-            self._visit_class(value, path)
+            self._visit_class(value, path, wide)
         elif issubclass(cls, types.ModuleType):
-            self._visit_python_module(value, path)
+            self._visit_python_module(value, path, wide)
         elif cls is weakref.ref:
             self._reach(value(), path, wide)
         elif cls in weakref.ProxyTypes:
@@ -187,9 +190,9 @@ class State:
             ):
                 self._visit_instance(value, path, wide)
 
-    def _visit_tensor(self, tensor: torch.Tensor, path: Path) -> None:
+    def _visit_tensor(self, tensor: torch.Tensor, path: Path, wide: bool) -> None:
         self.tensors.append(tensor)
-        self._visit_dict_of(tensor, path)
+        self._visit_dict_of(tensor, path, wide)
         self._reach(type(tensor), path)
         if "_version" in self._names.users:
             self._place(SLOT, tensor, _VERSION, Path(path, "_version", path.module))
@@ -256,7 +259,7 @@ class State:
         if "__pydantic_serializer__" in self._names.users:
             self._mentioned.update(getattr(cls, "__pydantic_fields__", ()))
         for name, slot in slots_of(cls).items():
-            if wide or name in self._names.every:
+            if wide or name in self._names.every or name.startswith(self._prefixes):
                 self._place(SLOT, value, slot, Path(path, name, path.module))
                 self._reach_attributes({name: getattr(value, name, None)}, None, path, wide)
         per_thread = issubclass(cls, threading.local)
@@ -273,7 +276,7 @@ class State:
         inlined = is_module and self._knowledge.compiled
         names = None if wide or inlined else self._names_on(cls, attributes)
         kind, holder = (THREAD_DICT, value) if per_thread else (DICT, attributes)
-        self._place(kind, holder, names, path)
+        self._place(kind, holder, None if names is None else (names, self._prefixes), path)
         self._reach_attributes(attributes, names, path, wide, all_wide=inlined)
 
     def _names_on(self, cls: type, attributes: dict[str, Any]) -> set[str]:
@@ -285,7 +288,7 @@ class State:
             for name in attributes.keys() & self._only_called
             if type(attributes[name]) in COMPARED_TYPES and names is known.modules
         }
-        prefixes = tuple(known.prefixes)
+        prefixes = self._prefixes
         computed = {name for name in attributes if name.startswith(prefixes)} if prefixes else None
         return names - called | (computed or set()) if called or computed else names
 
@@ -306,7 +309,7 @@ class State:
                 )
                 self._open.append((value, Path(path, name, path.module), leads_on))
 
-    def _visit_function(self, function: types.FunctionType, path: Path) -> None:
+    def _visit_function(self, function: types.FunctionType, path: Path, wide: bool) -> None:
         code = function.__code__
         module = function.__globals__.get("__name__")
         own = not _code.is_library(module) and "-packages" not in code.co_filename
@@ -326,41 +329,54 @@ class State:
                 self._reach_all(contents, Path(None, name, path.module))
         if not _code.is_library(module):
             self._reach_all((function.__defaults__, function.__kwdefaults__), path)
-            self._visit_dict_of(function, path)
+            self._visit_dict_of(function, path, wide)
         if own:  # A notebook reloads these.
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._place(SLOT, function, vars(types.FunctionType)[name], path)
 
-    def _visit_dict_of(self, holder: object, path: Path) -> None:
-        self._place(DICT, vars(holder), self._names.users, path)
-        self._reach_attributes(vars(holder), self._names.users, path, False)
+    def _visit_dict_of(self, holder: object, path: Path, wide: bool) -> None:
+        self._visit_namespace(
+            vars(holder), self._names.users, self._prefixes_on(holder, wide), path
+        )
+
+    def _prefixes_on(self, holder: object, wide: bool) -> tuple[str, ...]:
+        return ("",) if wide or type(holder) in self._knowledge.wide_types else self._prefixes
+
+    def _visit_namespace(
+        self, attributes: dict[str, Any], names: Set[str], prefixes: tuple[str, ...], path: Path
+    ) -> None:
+        self._place(DICT, attributes, (names, prefixes), path)
+        self._reach_attributes(attributes, names, path, False)
+        for name, value in list(attributes.items()) if prefixes else ():
+            # Python's own entries and the imported modules lead to the whole interpreter.
+            if str(name).startswith("__") or issubclass(type(value), types.ModuleType):
+                continue
+            if name not in names and str(name).startswith(prefixes):
+                self._reach(value, Path(path, name, path.module))
 
     def _reach_all(self, values: Iterable[object], path: Path) -> None:
         for value in values:
             self._reach(value, path)
 
-    def _visit_class(self, cls: type, path: Path) -> None:
+    def _visit_class(self, cls: type, path: Path, wide: bool) -> None:
         if not cls.__flags__ & HEAP_TYPE:
             return
         path = Path(None, cls.__name__, path.module)
         attributes = gc.get_referents(vars(cls))[0]  # The dict behind the read-only proxy.
-        wide = not _code.is_library(cls.__module__) and any(
-            cls in other.__mro__ for other in self._knowledge.wide_types
-        )
-        names = self._names.every
-        if wide:
-            names = names.union(k for k, v in attributes.items() if type(v) in COMPARED_TYPES)
-        self._place(DICT, attributes, names, path)
-        self._reach_attributes(attributes, names, path, False)
-        self._reach_all((*cls.__bases__, type(cls)), path)
+        inherited = any(cls in other.__mro__ for other in self._knowledge.wide_types)
+        inert = _code.is_library(cls.__module__)
+        prefixes = () if inert else self._prefixes_on(cls, wide or inherited)
+        self._visit_namespace(attributes, self._names.every, prefixes, path)
+        for base in cls.__bases__:
+            self._reach(base, path, wide and not inert)
+        self._reach(type(cls), path)
 
-    def _visit_python_module(self, module: types.ModuleType, path: Path) -> None:
+    def _visit_python_module(self, module: types.ModuleType, path: Path, wide: bool) -> None:
         attributes = vars(module)
-        names = self._names.users
-        self._place(DICT, attributes, names, path)
         if not _code.is_library(attributes.get("__name__")):
-            return self._reach_attributes(attributes, names, path, False)
-        for name in attributes.keys() & names:
+            return self._visit_dict_of(module, path, wide)
+        self._place(DICT, attributes, (self._names.users, ()), path)
+        for name in attributes.keys() & self._names.users:
             if isinstance(attributes[name], types.ModuleType):
                 self._reach(attributes[name], Path(path, name, path.module))
         return None

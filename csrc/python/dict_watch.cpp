@@ -5,6 +5,18 @@
 
 namespace cudagraph_ext::detail {
 
+bool is_named(PyObject* names, PyObject* key) {
+  if (names == Py_None) return true;
+  if (!PyUnicode_CheckExact(key)) return false;
+  if (PySet_Contains(PyTuple_GET_ITEM(names, 0), key) == 1) return true;
+  PyObject* prefixes = PyTuple_GET_ITEM(names, 1);
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(prefixes); ++i) {
+    PyObject* prefix = PyTuple_GET_ITEM(prefixes, i);
+    if (PyUnicode_Tailmatch(key, prefix, 0, PY_SSIZE_T_MAX, -1) == 1) return true;
+  }
+  return false;
+}
+
 #if PY_VERSION_HEX >= 0x030C0000
 
 namespace {
@@ -88,8 +100,8 @@ void DictWatch::replace(size_t slot, PyObject* dict) {
 
 void DictWatch::suspect(size_t slot, PyObject* key) {
   Slot& watched = slots_[slot];
-  const bool named = key != nullptr && watched.names != Py_None && PyUnicode_CheckExact(key);
-  if (watched.suspect || (named && PySet_Contains(watched.names, key) == 0)) return;
+  const bool is_name = key != nullptr && PyUnicode_CheckExact(key);
+  if (watched.suspect || (is_name && !is_named(watched.names, key))) return;
   watched.suspect = true;
   suspects_.push_back(slot);
 }

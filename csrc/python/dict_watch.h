@@ -7,6 +7,10 @@
 
 namespace cudagraph_ext::detail {
 
+/// Whether a dict's key matters. `names` is None for all, or a set of names and a tuple of the
+/// prefixes of more.
+bool is_named(PyObject* names, PyObject* key);
+
 /// Tells which of some dicts may have changed. With Python 3.12 or later that costs nothing while
 /// none has; before, it reads each one's version tag. Use it with the GIL, and keep the dicts and
 /// their names alive.
@@ -17,7 +21,7 @@ class DictWatch {
   DictWatch(const DictWatch&) = delete;
   DictWatch& operator=(const DictWatch&) = delete;
 
-  /// `names` is the set of the keys that matter, or None for all. Returns a slot.
+  /// `names` is as for `is_named`. Returns a slot.
   size_t add(PyObject* dict, PyObject* names, uint32_t id);
   void clear();
   void replace(size_t slot, PyObject* dict);

@@ -34,9 +34,7 @@ void read_dict(PyObject* dict, PyObject* names, std::vector<py::object>& values)
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0;) {
-    const bool named =
-        names == Py_None || (PyUnicode_CheckExact(key) && PySet_Contains(names, key) == 1);
-    if (named && !is_door(value)) items.emplace_back(key, value);
+    if (is_named(names, key) && !is_door(value)) items.emplace_back(key, value);
   }
   if (names != Py_None) {
     std::ranges::sort(items, {}, [](const auto& item) { return PyObject_Hash(item.first); });
