@@ -29,6 +29,10 @@ _MAX_OBJECTS = 500_000
 _VERSION = vars(torch._C.TensorBase)["_version"]
 
 
+def _beginning_with(prefixes: tuple[str, ...], names: Iterable[str]) -> set[str]:
+    return {name for name in list(names) if str(name).startswith(prefixes)} if prefixes else set()
+
+
 class State:
     """The places that hold a call's state, from its target, its arguments and its globals.
 
@@ -114,9 +118,9 @@ class State:
     def _reach_globals(self, prefix: str) -> None:
         for scope, names in self._knowledge.globals.values():
             inert = _code.is_library(scope.get("__name__"))
-            self._place(DICT, scope, (names, ()), Path(None, "", prefix))
-            if "globals" in names and not inert:
-                self._visit_namespace(scope, frozenset(), ("",), Path(None, "", prefix))
+            prefixes = ("",) if "globals" in names and not inert else ()
+            self._place(DICT, scope, (names, prefixes), Path(None, "", prefix))
+            self._reach_computed(scope, names, prefixes, Path(None, "", prefix))
             for name in names & scope.keys():
                 if not (inert and isinstance(scope[name], types.ModuleType | type)):
                     self._reach(scope[name], Path(None, name, prefix), name in self._names.wide)
@@ -288,9 +292,8 @@ class State:
             for name in attributes.keys() & self._only_called
             if type(attributes[name]) in COMPARED_TYPES and names is known.modules
         }
-        prefixes = self._prefixes
-        computed = {name for name in attributes if name.startswith(prefixes)} if prefixes else None
-        return names - called | (computed or set()) if called or computed else names
+        computed = _beginning_with(self._prefixes, attributes)
+        return names - called | computed if called or computed else names
 
     def _reach_attributes(
         self,
@@ -347,11 +350,15 @@ class State:
     ) -> None:
         self._place(DICT, attributes, (names, prefixes), path)
         self._reach_attributes(attributes, names, path, False)
-        for name, value in list(attributes.items()) if prefixes else ():
+        self._reach_computed(attributes, names, prefixes, path)
+
+    def _reach_computed(
+        self, attributes: dict[str, Any], names: Set[str], prefixes: tuple[str, ...], path: Path
+    ) -> None:
+        for name in _beginning_with(prefixes, attributes) - names:
+            value = attributes.get(name)
             # Python's own entries and the imported modules lead to the whole interpreter.
-            if str(name).startswith("__") or issubclass(type(value), types.ModuleType):
-                continue
-            if name not in names and str(name).startswith(prefixes):
+            if not (str(name).startswith("__") or issubclass(type(value), types.ModuleType)):
                 self._reach(value, Path(path, name, path.module))
 
     def _reach_all(self, values: Iterable[object], path: Path) -> None:
@@ -363,9 +370,11 @@ class State:
             return
         path = Path(None, cls.__name__, path.module)
         attributes = gc.get_referents(vars(cls))[0]  # The dict behind the read-only proxy.
-        inherited = any(cls in other.__mro__ for other in self._knowledge.wide_types)
         inert = _code.is_library(cls.__module__)
-        prefixes = () if inert else self._prefixes_on(cls, wide or inherited)
+        prefixes: tuple[str, ...] = ()
+        if not inert:
+            inherited = any(cls in other.__mro__ for other in self._knowledge.wide_types)
+            prefixes = self._prefixes_on(cls, wide or inherited)
         self._visit_namespace(attributes, self._names.every, prefixes, path)
         for base in cls.__bases__:
             self._reach(base, path, wide and not inert)
