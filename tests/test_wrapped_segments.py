@@ -71,6 +71,26 @@ def test_replaced_children_are_used_at_once_and_replayed_soon():
     compare(program, replayed="segments")
 
 
+class Debugged(Reads):
+    debug = True
+
+    def between(self, hidden):
+        return super().between(hidden) if self.debug else hidden
+
+
+def test_a_call_that_has_long_run_as_segments_is_captured_whole_once_its_cause_is_gone():
+    def program(wrap):
+        model = Debugged()
+        fast = wrap(model)
+        results = [fast(x) for x in batches(100)]
+        model.debug = False
+        return results, [fast(x) for x in batches(SEGMENT_CALLS)]
+
+    wrap = compare(program, replayed="somehow")
+    if wrap.graphing:
+        assert "" in {segment.module for segment in wrap.report.segments}, wrap.explanation()
+
+
 class Scales(nn.Module):
     def forward(self, x):
         return x / x.abs().max().item()

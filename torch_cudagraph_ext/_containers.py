@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import decimal
 import fractions
+import functools
 import numbers
 import pathlib
 import types
@@ -45,6 +46,7 @@ HEAP_TYPE = 1 << 9
 Parts = tuple[list[Any], dict[str, Any]]
 
 
+@functools.lru_cache(maxsize=1024)
 def classify(cls: type) -> int:
     """Whether an argument of this type counts by its `repr`, by its contents or by its identity."""
     if issubclass(cls, _VALUES) or (cls.__module__ == "numpy" and cls.__name__.startswith("bool")):

@@ -14,10 +14,6 @@ constexpr int kMaxDebt = 12 * kObservationDebt;
 constexpr int64_t kFirstRetry = 16;
 /// The same with such a watch, and for a segment: a model may have hundreds.
 constexpr int64_t kFirstRareRetry = 256;
-/// Where nothing is replayed, looking for a chance costs a small model several percent. So it is
-/// done less often, by one call for each so many that have fallen back.
-constexpr int64_t kCallsPerRest = 8;
-constexpr int64_t kLongestRest = 64;
 constexpr int64_t kMaxCountedWarmup = 16;  ///< Use counts fade, so an entry counts the rest.
 constexpr int64_t kCrowd = 64;
 constexpr int64_t kUsesInCrowd = 3;
@@ -152,8 +148,11 @@ void Dispatch::miss() {
 
 bool Dispatch::keeps_falling_back(const Fallback& fallback) {
   if (!ledger_->may_capture() || fallback.kind == Fallback::Kind::TooSmall) return true;
-  const bool changed = fallback.watch && fallback.watch->check(call_) != Match::Holds;
-  const std::lock_guard lock(site_.mutex);
+  std::unique_lock lock(site_.mutex);
+  const bool looks = fallback.watch && entry_->looks();
+  lock.unlock();
+  const bool changed = looks && fallback.watch->check(call_) != Match::Holds;
+  lock.lock();
   const bool due = entry_->fallback_calls > entry_->calls_until_retry;
   if (!due && !(changed && entry_->debt < kMaxDebt / 2)) return true;
   entry_->fallback.reset();
@@ -167,7 +166,7 @@ void Dispatch::fall_back(const Fallback& fallback) {
   if (fallback.kind != Fallback::Kind::Segments) return call_.run();
   if (call_.run_segments() || site_.segment) return;
   const std::lock_guard lock(site_.mutex);
-  entry_->rest = std::min(entry_->fallback_calls / kCallsPerRest, kLongestRest);
+  entry_->rest = calls_between_looks(entry_->fallback_calls);
 }
 
 void Dispatch::refuse(Fallback fallback) {
@@ -181,7 +180,7 @@ void Dispatch::refuse(Fallback fallback) {
     if (shared->kind == Fallback::Kind::TooSmall && site_.replays == 0) site_.too_small = true;
     if (entry_) {
       previous = std::exchange(entry_->fallback, shared);
-      entry_->fallback_calls = entry_->rest = 0;
+      entry_->fallback_calls = entry_->rest = entry_->next_look = 0;
       entry_->calls_until_retry = (site_.segment || shared->watch ? kFirstRareRetry : kFirstRetry)
                                   << std::min(2 * entry_->fallbacks++, 16);
       Site::remove(

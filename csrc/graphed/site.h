@@ -35,6 +35,7 @@ struct Entry {
   std::shared_ptr<const Fallback> fallback;
   int64_t fallback_calls = 0;     ///< Since `fallback` was set.
   int64_t calls_until_retry = 0;  ///< Counted from there too.
+  int64_t next_look = 0;          ///< The same.
   int64_t rest = 0;               ///< Calls that are to run plainly, with no look at anything.
   int fallbacks = 0;
   int64_t eager_calls = 0;    ///< Since its last capture.
@@ -46,6 +47,13 @@ struct Entry {
   bool rests() {
     ++fallback_calls;
     return std::exchange(rest, std::max<int64_t>(rest - 1, 0)) > 0;
+  }
+
+  /// Whether this call is to check the watch of `fallback`. That only tells when to try again.
+  bool looks() {
+    if (fallback_calls < next_look) return false;
+    next_look = fallback_calls + calls_between_looks(fallback_calls);
+    return true;
   }
 };
 
