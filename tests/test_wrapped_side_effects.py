@@ -94,7 +94,10 @@ READS = {
     "repeat_interleave": lambda m, h: h + h[0].repeat_interleave(h[1].gt(0).long()).sum(),
     "bincount": lambda m, h: h * len(h.argmax(1).bincount()),
     "linalg.inv": lambda m, h: torch.linalg.inv(h @ h.t()) @ h,
-    "a distribution's checks": lambda m, h: torch.distributions.Normal(h, h.exp()).rsample(),
+    # They are on by default, but only until some test of this process has used torch.compile.
+    "a distribution's checks": lambda m, h: torch.distributions.Normal(
+        h, h.exp(), validate_args=True
+    ).rsample(),
 }
 
 UPLOADS = {
