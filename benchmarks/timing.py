@@ -1,7 +1,7 @@
 """Times calls. Contenders take turns, so that a drift in the machine's speed hits all alike."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import cycle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, cycle
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,7 @@ from benchmarks.results import Record
 
 Call = Callable[..., Any]
 Arguments = tuple[Any, ...]
+Turn = list[tuple[float, float]]
 
 
 def time_call(call: Call, arguments: Arguments) -> tuple[float, float]:
@@ -32,22 +33,39 @@ def time_calls(call: Call, inputs: Sequence[Arguments], count: int) -> list[floa
 def time_in_turns(
     calls: Mapping[str, Call], inputs: Sequence[Arguments], seconds: float, rounds: int = 6
 ) -> dict[str, Record]:
-    """Median synchronized time and host time of each call, given about `seconds` apiece."""
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
+    """What `summarize` gives for each call, in about `seconds` apiece."""
+    turns: dict[str, list[Turn]] = {name: [] for name in calls}
     arguments = cycle(inputs)
     torch.cuda.synchronize()
     for _ in range(rounds):
         for name, call in calls.items():
             end = perf_counter() + seconds / rounds
             time_call(call, next(arguments))  # The caches hold the last contender's weights.
-            samples[name].append(time_call(call, next(arguments)))
+            turn = [time_call(call, next(arguments))]
             while perf_counter() < end:
-                samples[name].append(time_call(call, next(arguments)))
+                turn.append(time_call(call, next(arguments)))
+            turns[name].append(turn)
+    return {name: summarize(taken) for name, taken in turns.items()}
+
+
+def summarize(turns: list[Turn]) -> Record:
+    """The median synchronized time and host time, and the former for each turn."""
+
+    def median_us(seconds: Iterable[float]) -> float:
+        return round(median(seconds) * 1e6, 2)
+
+    times = list(chain(*turns))
     return {
-        name: {
-            "us": round(median(total for _, total in times) * 1e6, 2),
-            "host_us": round(median(host for host, _ in times) * 1e6, 2),
-            "samples": len(times),
-        }
-        for name, times in samples.items()
+        "us": median_us(total for _, total in times),
+        "host_us": median_us(host for host, _ in times),
+        "turns_us": [median_us(total for _, total in turn) for turn in turns],
+        "samples": len(times),
     }
+
+
+def speed_up(times: Record, over: Record) -> float:
+    """The median ratio of neighbouring turns, for two results of one `time_in_turns`.
+
+    A host may flip between two speeds, and each contender's own median may then fall on either.
+    """
+    return float(median(b / a for a, b in zip(times["turns_us"], over["turns_us"], strict=True)))

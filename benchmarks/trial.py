@@ -17,7 +17,7 @@ from benchmarks.footprint import describe
 from benchmarks.peers import Peer
 from benchmarks.processes import Row
 from benchmarks.results import Record
-from benchmarks.timing import Arguments, Call, time_calls, time_in_turns
+from benchmarks.timing import Arguments, Call, speed_up, time_calls, time_in_turns
 from benchmarks.workloads import DEVICE, configure_torch
 
 _WARM_UP_CALLS = 18
@@ -100,7 +100,7 @@ def run(name: str, trains: bool, row: Row) -> None:
         times = time_in_turns(
             {"eager": eager.call, "wrapped": wrapped.call}, inputs, seconds, rounds
         )
-        row.record(times=times, speed_up=times["eager"]["us"] / times["wrapped"]["us"])
+        row.record(times=times, speed_up=speed_up(times["wrapped"], over=times["eager"]))
     with row.step("describe"):
         row.record(wrapper=describe(wrapper))
     with row.step("compare"):
