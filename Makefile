@@ -40,12 +40,13 @@ build:
 	$(configure) -B build
 	$(compile) --target python_package
 
+# The slow tests are neighbours, so workers take tests one at a time.
 test:
 	$(call prepare,test)
 	$(configure) -B build $(everything)
 	$(compile)
 	$(IN_VENV) ctest --test-dir build --output-on-failure
-	$(IN_VENV) OMP_NUM_THREADS=1 python -m pytest -n $(WORKERS) $(ARGS)
+	$(IN_VENV) OMP_NUM_THREADS=1 python -m pytest -n $(WORKERS) --maxschedchunk=1 $(ARGS)
 
 benchmark:
 	$(call prepare,benchmark)
