@@ -114,10 +114,8 @@ def take_apart(value: Any) -> Parts | None:
 
 def _holds_native(value: object) -> bool:
     return isinstance(value, list) and any(
-        classify(type(item)) == OBJECT
-        and not isinstance(item, torch.Tensor)
-        and not is_plain(type(item))
-        for item in value
+        classify(cls) == OBJECT and not issubclass(cls, torch.Tensor) and not is_plain(cls)
+        for cls in set(map(type, value))
     )
 
 

@@ -35,7 +35,7 @@ struct Entry {
   std::shared_ptr<const Fallback> fallback;
   int64_t fallback_calls = 0;     ///< Since `fallback` was set.
   int64_t calls_until_retry = 0;  ///< Counted from there too.
-  int64_t next_look = 0;          ///< The same.
+  int64_t next_look = 0;          ///< The count from which `looks` is true again.
   int64_t rest = 0;               ///< Calls that are to run plainly, with no look at anything.
   int fallbacks = 0;
   int64_t eager_calls = 0;    ///< Since its last capture.
