@@ -1,7 +1,7 @@
 """Times calls. Contenders take turns, so that a drift in the machine's speed hits all alike."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, cycle
+from itertools import chain, cycle, islice
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -35,10 +35,11 @@ def time_in_turns(
 ) -> dict[str, Record]:
     """What `summarize` gives for each call, in about `seconds` apiece."""
     turns: dict[str, list[Turn]] = {name: [] for name in calls}
-    arguments = cycle(inputs)
     torch.cuda.synchronize()
-    for _ in range(rounds):
+    for first in range(rounds):
         for name, call in calls.items():
+            # A call's time may depend on its input, so a round's turns all start from the same.
+            arguments = islice(cycle(inputs), first, None)
             end = perf_counter() + seconds / rounds
             time_call(call, next(arguments))  # The caches hold the last contender's weights.
             turn = [time_call(call, next(arguments))]
