@@ -3,6 +3,7 @@
 import copy
 import random
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import numpy
@@ -66,6 +67,18 @@ def _compare(wrapped: Peer, eager: Peer, inputs: list[Arguments]) -> Record:
     return check
 
 
+def _time(eager: Call, wrapped: Call, inputs: list[Arguments], closely: bool) -> dict[str, Record]:
+    """A call that stays partly eager may differ from eager by less than the host's speed varies.
+
+    So it is timed `closely`: for longer, and in as many turns of two calls as fit.
+    """
+    seconds, rounds = 0.12, 3
+    if closely:
+        seconds = 3
+        rounds = max(60, round(seconds / 2 / median(time_calls(eager, inputs, 5))))
+    return time_in_turns({"eager": eager, "wrapped": wrapped}, inputs, seconds, rounds)
+
+
 def _launches(call: Call, arguments: Arguments) -> int:
     """How many kernels a call launches one by one, which is outside any graph."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -90,16 +103,11 @@ def run(name: str, trains: bool, row: Row) -> None:
     time_calls(eager.call, inputs, 2)
     row.record(step="warm up wrapped")
     time_calls(wrapped.call, inputs, _WARM_UP_CALLS)
-    # A call that stays partly eager is slow and follows the host's changing speed, so it takes
-    # longer to time, in turns of a few calls.
-    seconds, rounds = 0.12, 3
-    if cg.explain(wrapper).reasons:
-        seconds, rounds = 1.5, 60
+    partly_eager = bool(cg.explain(wrapper).reasons)
+    if partly_eager:
         time_calls(wrapped.call, inputs, _SEGMENT_CALLS)
     with row.alone(), row.step("time"):
-        times = time_in_turns(
-            {"eager": eager.call, "wrapped": wrapped.call}, inputs, seconds, rounds
-        )
+        times = _time(eager.call, wrapped.call, inputs, closely=partly_eager)
         row.record(times=times, speed_up=speed_up(times["wrapped"], over=times["eager"]))
     with row.step("describe"):
         row.record(wrapper=describe(wrapper))
