@@ -92,9 +92,9 @@ def run(name: str, trains: bool, row: Row) -> None:
     """Measure one architecture, for inference or as a wrapped module in training."""
     configure_torch(gradients=trains)
     architecture = ARCHITECTURES[name]
-    model = architecture.build().train(trains)
-    twin = copy.deepcopy(model).to(DEVICE)
-    model.to(DEVICE)
+    # Both sides are copies, since a small model's copy can run 2% faster than its original.
+    original = architecture.build().train(trains)
+    model, twin = (copy.deepcopy(original).to(DEVICE) for _ in range(2))
     wrapper = cg.graphed(twin)
     eager, wrapped = Peer(_whole_call(model), model), Peer(_whole_call(wrapper), twin, wrapper)
     inputs: list[Arguments] = [architecture.inputs() for _ in range(_INPUTS)]
