@@ -330,6 +330,7 @@ class Trainer:
 
 def test_a_trainers_own_counters_are_not_taken_for_what_its_step_reads():
     trainer = Trainer()
+    trainer.optimizer.step()  # The first one in a process imports.
     watched = Watched(trainer.one, torch.ones(2), 0)
     trainer.step, trainer.lr, trainer.mode = 1, 0.2, Mode.MEAN
     trainer.history.append(1)
@@ -376,7 +377,7 @@ COUNTER = itertools.count()
         (lambda x: print(end=""), "prints"),
         (lambda x: LOG.error("no"), "logs"),
         (lambda x: queue.SimpleQueue().put(x), "queue"),
-        (lambda x: torch.manual_seed(0) and x, "seed"),
+        (lambda x: torch.default_generator.manual_seed(0) and x, "seed"),
         (lambda x: torch.rand(2), "random numbers on the CPU"),
         (lambda x: lambda: x, "cannot be made again"),
     ],

@@ -228,15 +228,3 @@ def test_a_toggle_acts_on_a_wrappers_replays(no_grad):
     assert seen.item() == 0
     with pytest.raises(cg.GraphError, match="the call's result"):
         graph.nodes(module="2").set_enabled(False)
-
-
-@gpu
-def test_a_wrapper_warns_when_it_must_drop_a_toggled_graph(no_grad):
-    model = mlp()
-    fast, x = cg.graphed(model), batches(1)[0]
-    for _ in range(4):
-        fast(x)
-    cg.graphs(fast)[0].nodes(module="1").set_enabled(False, force=True)
-    model[0].weight = torch.nn.Parameter(model[0].weight * 2)
-    with pytest.warns(Warning, match="toggle|disabled"):
-        assert_same_bits(fast(x), model(x))

@@ -1,7 +1,6 @@
 """A call that raises, is interrupted or runs out of memory, in each phase of a wrapper."""
 
 import gc
-import os
 
 import pytest
 import torch
@@ -37,19 +36,19 @@ FAULTS = [bad_value, interrupt, bad_shape, out_of_memory]
 class Faulty(TwoBlocks):
     """Changes its input and a buffer, and draws, before it may fail.
 
-    It fails while `failing` is set, or while a file exists. No guard sees the file, so that
-    fault strikes in the middle of a capture.
+    It fails while `failing` is set. While `lurking` is, it fails on any stream but the default
+    one, and so in the middle of a capture.
     """
 
-    def __init__(self, fault, file):
+    def __init__(self, fault, failing=False, lurking=False):
         super().__init__()
-        self.fault, self.file, self.failing = fault, str(file), False
+        self.fault, self.failing, self.lurking = fault, failing, lurking
         self.register_buffer("count", torch.zeros((), device=DEVICE))
 
     def forward(self, x):
         hidden = nn.functional.dropout(self.first(x.mul_(2)), 0.5)
         self.count.add_(1)
-        if self.failing or os.access(self.file, os.F_OK):
+        if self.failing or self.lurking and torch.cuda.current_stream().cuda_stream != 0:
             self.fault(hidden)
         return nn.functional.dropout(self.second(hidden), 0.5)
 
@@ -69,22 +68,16 @@ def stream_state():
 
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_failed_call_leaves_what_eager_leaves_and_the_next_works(fault, phase, tmp_path):
-    file = tmp_path / "fail"
-
+def test_a_failed_call_leaves_what_eager_leaves_and_the_next_works(fault, phase):
     def program(wrap):
-        model, results = Faulty(fault, file), []
+        model, results = Faulty(fault, lurking=wrap.graphing and phase == "captured"), []
         fast = wrap(model)
         results += [fast(x) for x in batches(PHASES[phase])]
-        if phase == "replayed":
-            model.failing = True
-        else:
-            file.touch()
+        model.failing = not model.lurking
         x = randn(4, WIDTH)
         error = outcome(fast, x)
         assert isinstance(error, tuple), "the call did not raise"
-        model.failing = False
-        file.unlink(missing_ok=True)
+        model.failing = model.lurking = False
         results += [error, x, model.count.clone(), stream_state(), randn(3)]
         with wrap.replaying():
             return results + [fast(x) for x in batches(SEGMENT_CALLS)]
@@ -92,9 +85,9 @@ def test_a_failed_call_leaves_what_eager_leaves_and_the_next_works(fault, phase,
     compare(program, replayed="somehow")
 
 
-def test_a_call_that_always_raises_raises_every_time(tmp_path):
+def test_a_call_that_always_raises_raises_every_time():
     def program(wrap):
-        model = Faulty(bad_value, tmp_path)
+        model = Faulty(bad_value, failing=True)
         fast = wrap(model, strict=True)
         return [outcome(fast, x) for x in batches()], model.count
 
@@ -144,12 +137,11 @@ def test_a_check_on_values_raises_on_exactly_the_calls_that_fail_it():
     compare(program, replayed="segments")
 
 
-def test_the_traceback_reaches_the_line_that_raised(tmp_path):
-    file = tmp_path / "fail"
-    fast = cg.graphed(Faulty(bad_value, file))
+def test_the_traceback_reaches_the_line_that_raised():
+    fast = cg.graphed(Faulty(bad_value, lurking=ON_GPU))
     for x in batches(PHASES["captured"]):
         fast(x)
-    file.touch()
+    fast.failing = not ON_GPU
     with pytest.raises(ValueError, match="bad value") as caught:
         fast(x)
     assert caught.traceback[-1].name == "bad_value"
@@ -157,17 +149,13 @@ def test_the_traceback_reaches_the_line_that_raised(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning")
-def test_failed_captures_leak_no_memory(tmp_path):
-    file = tmp_path / "fail"
-
+def test_failed_captures_leak_no_memory():
     def reserved_after_failed_captures():
         for fault in FAULTS:
-            fast = cg.graphed(Faulty(fault, file))
+            fast = cg.graphed(Faulty(fault, lurking=True))
             for x in batches(PHASES["captured"]):
                 fast(x)
-            file.touch()
             assert isinstance(outcome(fast, x), tuple)
-            file.unlink()
         torch.cuda.synchronize()
         del fast, x
         gc.collect()

@@ -169,16 +169,16 @@ def test_a_loader_pins_memory_during_captures():
 
 
 @pytest.mark.gpu
-def test_another_thread_may_synchronize_the_device_beside_a_frozen_wrapper():
+@pytest.mark.parametrize(
+    "wait", [torch.cuda.synchronize, torch.accelerator.synchronize, torch.cuda.empty_cache]
+)
+def test_another_thread_may_wait_for_the_device_during_captures(wait):
     def program(wrap):
-        fast = wrap(TwoBlocks())
-        results = [fast(x) for x in batches()]
-        if wrap.wraps:
-            cg.freeze(fast)
-        with repeated_on_another_thread(torch.cuda.synchronize), wrap.replaying(CALLS):
-            return results + [fast(x) for rows in range(1, 9) for x in batches(rows=rows)]
+        fast = wrap(nn.Sequential(*(TwoBlocks() for _ in range(8))))
+        with repeated_on_another_thread(wait):
+            return [fast(x) for rows in range(1, 9) for x in batches(rows=rows)]
 
-    compare(program, replayed="somehow")
+    compare(program, at_least=8)
 
 
 @pytest.mark.usefixtures("no_collector", "no_collector_callbacks")

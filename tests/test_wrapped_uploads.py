@@ -6,6 +6,7 @@ import math
 import os
 import re
 import time
+import zlib
 
 import numpy as np
 import pytest
@@ -163,7 +164,7 @@ OUTSIDE_WORLD = {
     "the date": lambda: datetime.datetime.now(),
     "the system": lambda: os.getpid(),
     "a file": lambda: open(__file__).close(),  # noqa: SIM115
-    "another extension": lambda: np.zeros(1),
+    "another extension": lambda: zlib.crc32(b""),
 }
 
 

@@ -4,32 +4,19 @@ import dataclasses
 import dis
 import functools
 import itertools
-import os
 import re
 import sys
 from collections.abc import Iterator
 from types import CodeType
 
-import torch
-from torch.nn import Module
-
-__all__ = ["OWN_FOLDER", "STANDARD_FOLDER", "TORCH_FOLDER", "Module", "Text", "is_library", "read"]
-
-TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-OWN_FOLDER = os.path.dirname(__file__) + os.sep
-STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
-
-_LIBRARIES = frozenset({"torch", "triton", __package__, *sys.stdlib_module_names}) - {"test"}
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr"})
 _FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{} ]*})")
 _PUSHES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_INT")
 _REPLACES = ("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")
+_LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+_USES_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+_SHOW_OR_COMPARE = frozenset({"str", "repr", "format", "index", "count", "eq", "ne"})
 _UNKNOWN = ("", False)
-
-
-def is_library(module_name: object) -> bool:
-    """Whether a module is torch's, ours or Python's own. Their globals are caches and locks."""
-    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +55,40 @@ class Text:
             step.opname == "IS_OP" and before.opname != "LOAD_CONST"
             for before, step in itertools.pairwise(self._instructions)
         )
+
+    @functools.cached_property
+    def uses_values_whole(self) -> bool:
+        """Whether it may compare two objects or show one, for which native code reads them."""
+        return not _SHOW_OR_COMPARE.isdisjoint(self.code.co_names) or any(
+            (step.opname == "CONTAINS_OP" or step.argval in ("==", "!="))
+            and before.opname != "LOAD_CONST"
+            or step.opname.startswith("FORMAT_")
+            and before.opname in _LOADS_BY_NAME
+            for before, step in itertools.pairwise(self._instructions)
+        )
+
+    @functools.cached_property
+    def loads(self) -> frozenset[tuple[str, bool]]:
+        """Each name that it loads, and whether that is only on the way to an attribute."""
+        return frozenset(
+            (step.argval, after.opname in _USES_AN_ATTRIBUTE)
+            for step, after in itertools.pairwise(self._instructions)
+            if step.opname in _LOADS_BY_NAME
+        )
+
+    @functools.cached_property
+    def follows_paths(self) -> bool:
+        """Whether it may use computed names on objects that it never holds in a variable."""
+        if "" not in self.computed_prefixes:
+            return False
+        return "attrgetter" in self.code.co_names or any(
+            _loads_getattr(step) and (not _calls_global(step) or _loads_getattr(after))
+            for step, after in itertools.pairwise(self._instructions)
+        )
+
+    @functools.cached_property
+    def inner_code(self) -> tuple[CodeType, ...]:
+        return tuple(it for it in self.code.co_consts if isinstance(it, CodeType))
 
     @functools.cached_property
     def matches_classes(self) -> bool:
@@ -131,6 +152,15 @@ def _calls(step: dis.Instruction) -> bool:
     """From Python 3.12 on, the lowest bit of LOAD_ATTR's argument marks a method call."""
     marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) % 2 == 1
     return marked or step.opname == "LOAD_METHOD"
+
+
+def _loads_getattr(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_GLOBAL" and step.argval == "getattr"
+
+
+def _calls_global(step: dis.Instruction) -> bool:
+    """From Python 3.11 on, the lowest bit of LOAD_GLOBAL's argument marks a call."""
+    return sys.version_info >= (3, 11) and (step.arg or 0) % 2 == 1
 
 
 def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:

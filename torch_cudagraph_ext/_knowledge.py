@@ -1,28 +1,56 @@
 """What the calls of one target have shown about the code that they run."""
 
 import dataclasses
+import functools
+import gc
 import importlib.util
 import pickle
 import sys
 import weakref
 from collections.abc import Iterable
-from types import CodeType
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
-from . import _code
+from . import _authors, _code
 
 ReasonFields = tuple[str, str, str, str]
 Namespace = dict[str, Any]
 
-_WATCHED_LIBRARIES = ("torch.nn.", "torch.ao.", "torch.optim.", "torch.backends.mha")
+_LOOK_AT_MODULES = ("torch.nn.", "torch.ao.", "torch.backends.mha")
 _DDP_SAMPLE_RATE = 100
+
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
+_SYNTAX = (
+    "neg pos abs invert eq ne lt le gt ge bool int float index len iter next reversed contains "
+    "getitem setitem delitem missing getattr getattribute setattr get set call enter exit "
+    "torch_function"
+)
+SPECIAL_METHODS = frozenset(
+    {f"__{form}{name}__" for name in _ARITHMETIC.split() for form in ("", "r", "i")}
+    | {f"__{name}__" for name in _SYNTAX.split()}
+)
+"""Those that code reaches without naming them, as `@` reaches `__matmul__`."""
+
+
+class Followed(NamedTuple):
+    """What the engine saw of one call."""
+
+    code: list[tuple[CodeType, Namespace]]
+    wide_types: set[tuple[CodeType, type]]
+    in_operators: set[CodeType]
+    receivers: dict[int, object]
+    """The `self` of each method among `in_operators`, by its address."""
+    compiled: bool
+    hashed_input: bool
+    warned: bool
+    objected: bool
 
 
 @dataclasses.dataclass
 class Names:
     """The names in the code that has run, by whose code it is. Once shared, it never changes."""
 
-    every: set[str] = dataclasses.field(default_factory=lambda: {"forward", "__call__"})
+    every: set[str] = dataclasses.field(default_factory=lambda: {"forward", *SPECIAL_METHODS})
     modules: set[str] = dataclasses.field(default_factory=lambda: {"forward", "__call__"})
     """The user's and those of `torch.nn`, which is all the code that looks at a module."""
     users: set[str] = dataclasses.field(default_factory=set)
@@ -32,22 +60,23 @@ class Names:
     """Those of code that computes names, which lead to the objects that it uses them on."""
     prefixes: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
+    dotted: set[str] = dataclasses.field(default_factory=set)
+    """Those that the user's code loads in order to get at an attribute."""
+    undotted: set[str] = dataclasses.field(default_factory=set)
 
     def copy(self) -> "Names":
         return Names(*(set(words) for words in vars(self).values()))
 
-    def add(self, text: _code.Text, scope: Namespace) -> frozenset[str] | None:
-        """Return the globals of this code that are to be watched, if any are."""
-        module = scope.get("__name__")
+    def add(self, text: _code.Text, scope: Namespace) -> None:
         self.every |= text.names
-        if _code.is_library(module):
-            if not str(module).startswith(_WATCHED_LIBRARIES):
-                return None
+        if _authors.is_library(scope):
             # A constructor, as for a slice of a ModuleList, names all that a module has.
-            if not str(module).startswith("torch.optim.") and text.code.co_name != "__init__":
+            if scope["__name__"].startswith(_LOOK_AT_MODULES) and text.code.co_name != "__init__":
                 self.modules |= text.names
                 self.data |= text.names
-            return frozenset((text.code.co_name, *text.code.co_names))
+            return
+        for name, dotted in text.loads:
+            (self.dotted if dotted else self.undotted).add(name)
         self.modules |= text.names
         self.users |= text.names
         self.data |= text.data_names
@@ -60,7 +89,6 @@ class Names:
             for name in text.imports
             if package or not name.startswith(".")
         )
-        return text.globals
 
 
 class Knowledge:
@@ -75,10 +103,34 @@ class Knowledge:
         self.compiled = False
         self.compares_objects = False
         self.matches_classes = False
+        self.follows_paths = False
+        self.uses_values_whole = False
+        self.warns = False
+        self.objected = False
+        """Whether the last call did something that says more than its state can."""
+        self.in_operators: frozenset[CodeType] = frozenset()
+        self.receivers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.hidden: dict[int, weakref.ref[FunctionType]] = {}
+        """Functions that ran, though no name leads to them, for as long as they live."""
+        self._sought: set[int] = set()
         self.follows = 0
         self.generators: list[Any] = []
         """NumPy's that the state holds. No hook sees a draw, so their states are compared."""
         self.distributed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def learn(self, call: Followed) -> bool:
+        """Return whether the call has shown that there is more to watch."""
+        before = self.compiled, self.warns, self.compares_objects
+        self.compiled |= call.compiled
+        self.warns |= call.warned
+        self.objected = call.objected
+        self.compares_objects |= call.hashed_input
+        self.in_operators |= call.in_operators
+        self.receivers.update(
+            {key: it for key, it in call.receivers.items() if type(it).__weakrefoffset__}
+        )
+        grown = self.add(call.code) | self._widen(call.wide_types)
+        return grown or before != (self.compiled, self.warns, self.compares_objects)
 
     def add(self, found: Iterable[tuple[CodeType, Namespace]]) -> bool:
         """Return whether any of the code is new. Threads may read while another adds."""
@@ -86,14 +138,17 @@ class Knowledge:
         names = self.names.copy()
         namespaces = dict(self.globals)
         for code, scope in fresh.values():
-            if code.co_filename.startswith(_code.OWN_FOLDER):
+            if code.co_filename.startswith((_authors.OWN_FOLDER, "<frozen importlib")):
                 continue
             text = _code.read(code)
-            used = names.add(text, scope)
-            if not _code.is_library(scope.get("__name__")):
+            names.add(text, scope)
+            if not _authors.is_library(scope):
                 self.compares_objects |= text.compares_objects
                 self.matches_classes |= text.matches_classes
-            if used is not None:
+                self.follows_paths |= text.follows_paths
+                self.uses_values_whole |= text.uses_values_whole
+            if _authors.keeps_state(scope):
+                used = text.globals | ({code.co_name} if _authors.is_library(scope) else set())
                 namespaces[id(scope)] = scope, used | namespaces.get(id(scope), (scope, used))[1]
         self.code, self.names, self.globals = {**self.code, **fresh}, names, namespaces
         return bool(fresh)
@@ -108,7 +163,7 @@ class Knowledge:
         self.names = names
         return True
 
-    def widen(self, found: Iterable[tuple[CodeType, type]]) -> bool:
+    def _widen(self, found: Iterable[tuple[CodeType, type]]) -> bool:
         """Return whether any of the types that code with computed names was given is new."""
         wide = self.wide_types.union(
             cls for code, cls in found if "" in _code.read(code).computed_prefixes
@@ -117,13 +172,46 @@ class Knowledge:
         self.wide_types = wide
         return grown
 
+    def seek_functions(self, found: set[int]) -> bool:
+        """Search the heap for the closures that ran, but for those whose code has an id in `found`.
+
+        Return whether there are new ones. A closure that the call itself made is no state.
+        """
+        inner = {id(it) for code, _ in self.code.values() for it in _code.read(code).inner_code}
+        alive = {id(function.__code__) for function in self.hidden_functions()}
+        wanted = [
+            code
+            for key, (code, scope) in self.code.items()
+            if set(code.co_freevars) - {"__class__"}
+            and not _authors.is_library(scope)
+            and key not in alive | self._sought | inner
+            and (key not in found or code in self.in_operators)
+        ]
+        functions = (
+            [it for it in gc.get_referrers(*wanted) if type(it) is FunctionType] if wanted else []
+        )
+        hidden = self.hidden
+        for function in functions:
+            hidden[id(function)] = weakref.ref(
+                function, functools.partial(hidden.pop, id(function))
+            )
+        self._sought |= {id(code) for code in wanted} - {id(it.__code__) for it in functions}
+        return bool(functions)
+
+    def hidden_functions(self) -> list[FunctionType]:
+        return [it for reference in list(self.hidden.values()) if (it := reference()) is not None]
+
+    def lost_closure(self) -> str | None:
+        """The name of one that an operator ran and no search finds, as after `gc.freeze()`."""
+        return next((it.co_name for it in self.in_operators if id(it) in self._sought), None)
+
     def is_uncompiled(self) -> bool:
         """Whether calls have been followed, and none has run compiled code."""
         return self.follows > 0 and not self.compiled
 
     def ran(self, file: str, name: str) -> bool:
         """Whether a function of torch's has run. `file` is the start of its path inside torch."""
-        start = _code.TORCH_FOLDER + file
+        start = _authors.TORCH_FOLDER + file
         return any(
             code.co_name == name and code.co_filename.startswith(start)
             for code, _ in self.code.values()
@@ -149,9 +237,7 @@ class Knowledge:
     def locate(self, names: list[str]) -> str:
         """The user's line that assigns the last of `names`, or else that mentions one of them."""
         users = [
-            _code.read(code)
-            for code, scope in self.code.values()
-            if not _code.is_library(scope.get("__name__"))
+            _code.read(code) for code, scope in self.code.values() if not _authors.is_library(scope)
         ]
         wanted = [(name, "STORE") for name in names[-1:]] + [(n, "LOAD") for n in reversed(names)]
         for name, operation in wanted:

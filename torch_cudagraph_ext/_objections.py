@@ -30,6 +30,13 @@ def find(knowledge: Knowledge, trainers: list[Any]) -> ReasonFields | None:
     return None
 
 
+def is_only_rank() -> bool:
+    """Whether no other process takes part in this one's collectives."""
+    distributed = torch.distributed
+    ready = distributed.is_available() and distributed.is_initialized()
+    return ready and distributed.get_world_size() == 1
+
+
 def warming_up(knowledge: Knowledge, scripted: bool) -> bool:
     """Whether TorchScript is still optimizing, or DDP is still timing its first steps."""
     return (scripted and knowledge.follows <= _C._script_settling_calls()) or any(

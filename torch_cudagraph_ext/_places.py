@@ -2,8 +2,8 @@
 
 import dataclasses
 
-# The same numbers as in the engine's snapshot.h.
-DICT, SEQUENCE, CELL, CONTEXT_VAR, SLOT, THREAD_DICT, OBJECT, BUFFER = range(8)
+# The same numbers as in the engine's places.h.
+DICT, SEQUENCE, CELL, CONTEXT_VAR, SLOT, ATTRIBUTES, OBJECT, BUFFER, CACHE = range(9)
 
 _REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
 

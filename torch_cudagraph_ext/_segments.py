@@ -5,7 +5,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch.nn.modules import module as torch_module
 
 from . import _C
 from ._kinds import Passage
-from ._knowledge import Knowledge, Namespace, ReasonFields
+from ._knowledge import Followed, Knowledge, ReasonFields
 from ._state import State
 
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
@@ -93,20 +92,16 @@ class Site:
     def learn(
         self,
         token: list[tuple[Any, bytes]],
-        code: list[tuple[CodeType, Namespace]],
-        wide: set[tuple[CodeType, type]],
+        call: Followed,
         children: dict[int, tuple[Module, str]],
-        compiled: bool,
     ) -> tuple[bool, ReasonFields | None]:
         """Take in a followed call. Return whether it ran new code, and any objection to it."""
-        knowledge = self.knowledge
-        new = knowledge.add(code) | knowledge.widen(wide) | (compiled > knowledge.compiled)
-        knowledge.compiled |= compiled
+        new = self.knowledge.learn(call)
         self._called_names.update(name for _, name in children.values())
         if children:
             self._called = [(weakref.ref(child), name) for child, name in children.values()]
         self._next_survey = 0
-        return new, knowledge.end(token)
+        return new, self.knowledge.end(token)
 
     def open_doors(self) -> OpenDoors:
         """Send this thread's calls of the pieces to their segments, until `close_doors`."""

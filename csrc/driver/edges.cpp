@@ -50,6 +50,14 @@ std::vector<cudaGraphNode_t> last_captured(cudaStream_t stream) {
   return {nodes, nodes + (status == cudaStreamCaptureStatusActive ? count : 0)};
 }
 
+std::vector<cudaGraphNode_t> nodes_of(cudaGraph_t graph) {
+  size_t count = 0;
+  check(cudaGraphGetNodes(graph, nullptr, &count), "count a graph's nodes");
+  std::vector<cudaGraphNode_t> nodes(count);
+  if (count > 0) check(cudaGraphGetNodes(graph, nodes.data(), &count), "list a graph's nodes");
+  return nodes;
+}
+
 size_t count_edges(cudaGraph_t graph) {
   size_t count = 0;
   check(get_edges(graph, nullptr, nullptr, nullptr, &count), "count a graph's edges");

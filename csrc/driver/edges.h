@@ -18,6 +18,7 @@ struct GraphEdge {
 /// The nodes that the next work captured on `stream` would follow; none if it is not capturing.
 std::vector<cudaGraphNode_t> last_captured(cudaStream_t stream);
 
+std::vector<cudaGraphNode_t> nodes_of(cudaGraph_t graph);
 size_t count_edges(cudaGraph_t graph);
 
 /// The edges among `nodes`, sorted by `from` and `to`. Edges of other nodes are left out.

@@ -1,7 +1,5 @@
 #include "kernel.h"
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
 #include <cxxabi.h>
 
 #include <cerrno>
@@ -12,25 +10,11 @@
 #include <system_error>
 
 #include "error.h"
+#include "library.h"
 
 namespace cudagraph_ext::detail {
 namespace {
 
-template <class Function>
-Function fetch(const char* symbol, unsigned version) {
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(symbol, &address, version, cudaEnableDefault, nullptr),
-        "load the CUDA driver");
-  if (address == nullptr) {
-    throw GraphError(std::string("the CUDA driver is too old: it lacks ") + symbol);
-  }
-  return reinterpret_cast<Function>(address);
-}
-
-#define DRIVER_FUNCTION(member, symbol, version) \
-  PFN_##symbol##_v##version member = fetch<PFN_##symbol##_v##version>(#symbol, version)
-
-/// libcuda is not linked, so that the library loads on a machine without a driver.
 struct Driver {
   DRIVER_FUNCTION(error_string, cuGetErrorString, 6000);
   DRIVER_FUNCTION(function_name, cuFuncGetName, 12030);
@@ -125,6 +109,25 @@ std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node) {
     words = {word(fill.dst)};
   }
   return words.empty() ? std::nullopt : std::optional(std::move(words));
+}
+
+std::vector<uintptr_t> pointers_in(cudaGraphNode_t node) {
+  std::vector<uintptr_t> words;
+  if (node_type(node) != cudaGraphNodeTypeKernel) return addresses_in(node).value_or(words);
+  const Kernel kernel = describe_kernel(node);
+  for (size_t i = 0; kernel.parameters != nullptr; ++i) {
+    const auto bytes = parameter_size(kernel, i);
+    if (!bytes) break;
+    if (*bytes == sizeof(uintptr_t)) append_words(kernel.parameters[i], *bytes, words);
+  }
+  return words;
+}
+
+cudaMemoryType memory_type(const void* pointer) {
+  cudaPointerAttributes attributes{};
+  if (cudaPointerGetAttributes(&attributes, pointer) == cudaSuccess) return attributes.type;
+  cudaGetLastError();
+  return cudaMemoryTypeUnregistered;
 }
 
 std::string Kernel::name() const {

@@ -38,6 +38,12 @@ struct Kernel {
 /// kernel's parameters hold, stale and meaningless ones too. Nothing if they cannot be read.
 [[nodiscard]] std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node);
 
+/// Those of them that are whole parameters, and so not padding or a field that is out of use.
+[[nodiscard]] std::vector<uintptr_t> pointers_in(cudaGraphNode_t node);
+
+/// Unregistered for anything that no kernel could use.
+[[nodiscard]] cudaMemoryType memory_type(const void* pointer);
+
 /// Whether an executable can disable such a node.
 [[nodiscard]] inline bool is_switchable(cudaGraphNodeType type) {
   return type == cudaGraphNodeTypeKernel || type == cudaGraphNodeTypeMemcpy ||

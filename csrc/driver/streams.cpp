@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "error.h"
-#include "handle.h"
+#include "library.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -23,13 +23,17 @@ IdleStreams& idle() {
 
 }  // namespace
 
+EventHandle make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return EventHandle(event);
+}
+
 void wait_for(cudaStream_t waiter, cudaStream_t stream) {
   if (waiter == stream) return;
-  cudaEvent_t raw = nullptr;
-  check(cudaEventCreateWithFlags(&raw, cudaEventDisableTiming), "create an event");
-  const EventHandle event(raw);
-  check(cudaEventRecord(raw, stream), "order two streams");
-  check(cudaStreamWaitEvent(waiter, raw), "order two streams");
+  const EventHandle event = make_event();
+  check(cudaEventRecord(event.get(), stream), "order two streams");
+  check(cudaStreamWaitEvent(waiter, event.get()), "order two streams");
 }
 
 cudaStreamCaptureStatus capture_status(cudaStream_t stream) noexcept {
@@ -37,6 +41,12 @@ cudaStreamCaptureStatus capture_status(cudaStream_t stream) noexcept {
   if (stream == nullptr) return status;  // The legacy stream cannot be captured.
   if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) cudaGetLastError();
   return status;
+}
+
+bool is_green(cudaStream_t stream) {
+  static const DRIVER_FUNCTION(green_context_of, cuStreamGetGreenCtx, 12040);
+  CUgreenCtx context = nullptr;
+  return green_context_of(stream, &context) == CUDA_SUCCESS && context != nullptr;
 }
 
 BorrowedStream::BorrowedStream(int device, int priority) : device_(device), priority_(priority) {

@@ -2,7 +2,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include "handle.h"
+
 namespace cudagraph_ext::detail {
+
+/// On the current device, and with no timing.
+EventHandle make_event();
 
 /// Makes `waiter` wait for the work that is now in `stream`. Both are on the current device.
 void wait_for(cudaStream_t waiter, cudaStream_t stream);
@@ -13,6 +18,9 @@ cudaStreamCaptureStatus capture_status(cudaStream_t stream) noexcept;
 inline bool is_capturing(cudaStream_t stream) noexcept {
   return capture_status(stream) != cudaStreamCaptureStatusNone;
 }
+
+/// Whether work on `stream` is confined to a part of the GPU, as a green context's is.
+bool is_green(cudaStream_t stream);
 
 /// While it lives, this thread's CUDA calls cannot spoil another thread's capture.
 class RelaxedThread {

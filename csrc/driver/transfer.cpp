@@ -42,6 +42,16 @@ void describe(std::span<const Copy> copies, ClockState* clock, ClockReading* pub
 
 }  // namespace
 
+void copy_now(cudaStream_t stream, std::span<const Copy> copies) {
+  for (size_t i = 0; i * kManyCopies < copies.size(); ++i) {
+    describe<kManyCopies>(share_of(copies, i), nullptr, nullptr, [&](const auto& launch) {
+      check(cudaLaunchKernel(launch.func, launch.gridDim, launch.blockDim, launch.kernelParams, 0,
+                             stream),
+            "copy a call's tensors");
+    });
+  }
+}
+
 template <class Apply>
 void Transfer::with_parameters(size_t node, Apply apply) const {
   const bool stamps = node == (end_ == End::Head ? 0 : node_count(copies_.size()) - 1);

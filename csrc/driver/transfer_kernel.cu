@@ -29,6 +29,12 @@ __device__ void copy_block(const char* __restrict__ from, char* __restrict__ to,
   if (rest < bytes) to[rest] = from[rest];
 }
 
+__device__ void copy_changes(const char* from, const char* original, char* to, uint32_t bytes) {
+  for (uint32_t i = threadIdx.x; i < bytes; i += kTransferThreads) {
+    if (from[i] != original[i]) to[i] = from[i];
+  }
+}
+
 /// The last block keeps the clock, so that no copy waits for it.
 template <uint32_t Capacity>
 __global__ void __launch_bounds__(kTransferThreads)
@@ -53,7 +59,9 @@ __global__ void __launch_bounds__(kTransferThreads)
   const char* from = static_cast<const char*>(copy.from) + begin;
   char* to = static_cast<char*>(copy.to) + begin;
   const auto misalignment = reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to);
-  if (misalignment % 16 == 0) {
+  if (copy.original != nullptr) {
+    copy_changes(from, static_cast<const char*>(copy.original) + begin, to, bytes);
+  } else if (misalignment % 16 == 0) {
     copy_block<uint4>(from, to, bytes);
   } else if (misalignment % 4 == 0) {
     copy_block<uint32_t>(from, to, bytes);

@@ -7,16 +7,19 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 #include <tuple>
 
 #include "../driver/handle.h"
+#include "../driver/kernel.h"
 #include "../trace/tracing.h"
+#include "attention_seeds.h"
 #include "capture_generators.h"
 #include "constants.h"
 #include "disposal.h"
 #include "leaf_streams.h"
+#include "node_log.h"
 #include "quarantine.h"
+#include "scratch.h"
 #include "workspaces.h"
 
 namespace cudagraph_ext::detail {
@@ -53,7 +56,7 @@ class Capture::State : public Probe {
     phase_ = Phase::Recording;
     auto status = cudaStreamCaptureStatusNone;
     check(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "inspect a capture");
-    tracing_.emplace(frontend, this, settings_.share_casts);
+    tracing_.emplace(frontend, this, settings_.casts);
     workspaces_.emplace(settings_.for_overlap ? Workspaces::kRing : 1, tracer().allocations());
     constants_.emplace(tracer().allocations());
     if (settings_.for_overlap) quarantine_.emplace(tracer().allocations());
@@ -81,17 +84,12 @@ class Capture::State : public Probe {
   }
 
   Recording finish() {
+    if (const auto count = node_count(Streams::All)) tracer().claim_nodes(*count);
     const std::lock_guard lock(mutex_);
     tracing_->stop();
     Recording recording = end();
     phase_ = Phase::Finished;
-    size_t count = 0;
-    check(cudaGraphGetNodes(recording.graph, nullptr, &count), "list a graph's nodes");
-    recording.nodes.resize(count);
-    if (count > 0) {
-      check(cudaGraphGetNodes(recording.graph, recording.nodes.data(), &count),
-            "list a graph's nodes");
-    }
+    recording.nodes = log_.nodes();
     recording.operators = std::move(tracer().trace().operators);
     recording.outside = tracer().footprint().outside();
     recording.pool->measure();
@@ -106,6 +104,7 @@ class Capture::State : public Probe {
       const c10::cuda::CUDAStreamGuard guard(stream_);
       launch(end());
       phase_ = Phase::Left;
+      turn_.open_gates();
     } catch (const std::exception&) {
       spoil();
     }
@@ -116,15 +115,44 @@ class Capture::State : public Probe {
   [[nodiscard]] Phase phase() const { return phase_; }
 
  private:
+  enum class Streams : uint8_t { Current, All };
+
+  [[nodiscard]] c10::cuda::CUDAStream current_stream() const {
+    return c10::cuda::getCurrentCUDAStream(stream_.device_index());
+  }
+
+  /// Work on a stream that has not joined the capture runs at once, and no replay would repeat it.
+  [[nodiscard]] bool is_astray(c10::cuda::CUDAStream stream) const {
+    return stream != stream_ && !is_capturing(stream);
+  }
+
+  /// A wrapper moves such work to its own stream, which is one of the orders that eager allows.
+  bool must_redirect() {
+    const bool captures = phase_ == Phase::Recording || phase_ == Phase::Spoiled;
+    if (!captures || !settings_.before_launch || !is_astray(current_stream())) return false;
+    side_streams_.add(current_stream());
+    return true;
+  }
+
+  void on_stream_change() override {
+    const std::lock_guard lock(mutex_);
+    if (must_redirect()) c10::cuda::setCurrentCUDAStream(stream_);
+  }
+
   void before(const Step& step) override {
     const std::lock_guard lock(mutex_);
+    if (step.is_outermost && redirected_ == nullptr && must_redirect()) {
+      redirected_ = &step.event;
+      redirection_.emplace(stream_);
+    }
+    const c10::cuda::CUDAStream current = current_stream();
     if (phase_ != Phase::Recording) return;
-    cudaStream_t current = c10::cuda::getCurrentCUDAStream(stream_.device_index());
-    if (step.is_outermost) step.outermost.first_node = step.outermost.end_node = node_count();
-    if (current != stream_.stream()) {
-      // Work on a stream that has not joined the capture runs now, and no replay would repeat it.
-      if (!is_capturing(current)) return;
-      side_streams_.insert(current);
+    if (step.is_outermost) {
+      step.outermost.first_node = step.outermost.end_node = count_nodes(Streams::Current);
+    }
+    if (is_astray(current)) return;
+    if (current != stream_) {
+      side_streams_.add(current);
       if (!step.outermost.accesses.empty()) step.outermost.understood = false;
     }
     if (quarantine_) quarantine_->before(step);
@@ -134,64 +162,84 @@ class Capture::State : public Probe {
   }
 
   void after(const Step& step) override {
-    std::unique_lock lock(mutex_);
+    const std::lock_guard lock(mutex_);
     try {
       constants_->after(step);
+      if (phase_ == Phase::Recording) record(step);
     } catch (const GraphError&) {
-      spoil();  // Torch would swallow the error, and the graph would lack the copy.
+      spoil();  // Torch would swallow the error, and the graph would lack something.
     }
-    cudaStream_t current = c10::cuda::getCurrentCUDAStream(stream_.device_index());
-    if (phase_ != Phase::Recording) return;
-    generators_->after(step);
-    if (current != stream_.stream() && !is_capturing(current)) {
-      lock.unlock();
-      return object_to_stray(step);
-    }
-    if (step.is_outermost) {
-      step.outermost.end_node = node_count();
-      if (current != stream_.stream()) step.outermost.understood = false;
-      if (!invalid_at_ && capture_status(stream_) != cudaStreamCaptureStatusActive) {
-        invalid_at_ = step.outermost;
-      }
-    }
-    workspaces_->after(step, current);
-    if (quarantine_) quarantine_->after(step);
+    if (redirected_ != &step.event) return;
+    redirected_ = nullptr;
+    redirection_.reset();
   }
 
-  /// Such work has read memory that the capture has yet to write, so the call must be repeated.
-  void object_to_stray(const Step& step) {
-    const auto& accesses = step.outermost.accesses;
-    const bool works = std::ranges::any_of(accesses, [](auto a) { return a.use != Use::Read; });
-    if (!step.is_outermost || !works || step.facts.only_allocates || !settings_.before_launch) {
-      return;
+  void record(const Step& step) {
+    const c10::cuda::CUDAStream current = current_stream();
+    generators_->after(step);
+    if (is_astray(current)) return;
+    Operator& record = step.outermost;
+    if (step.is_outermost) {
+      record.end_node = count_nodes(Streams::Current);
+      // These may have left their nodes on a stream of their own.
+      if (step.facts.collective || (step.facts.foreign && record.end_node == record.first_node)) {
+        record.end_node = count_nodes(Streams::All);
+      }
+      if (current != stream_) record.understood = false;
+      if (!invalid_at_ && !is_valid()) invalid_at_ = record;
     }
-    {
-      const std::lock_guard lock(mutex_);
-      spoil();
-    }
-    tracer().object(
-        because("runs " + step.outermost.name + " on a stream that has not waited for it",
-                "Call stream.wait_stream(torch.cuda.current_stream()) before using it."));
+    guard_attention_seeds(step);
+    workspaces_->after(step, current);
+    if (quarantine_) quarantine_->after(step);
+    if (settings_.scratch != nullptr && !constants_->uploading()) settings_.scratch->after(step);
   }
 
   void before_backward() override {
     const std::lock_guard lock(mutex_);
     const int task = torch::autograd::get_current_graph_task_id();
-    if (phase_ != Phase::Recording || std::exchange(backward_task_, task) == task) return;
+    if (phase_ != Phase::Recording || !settings_.reaches_leaves ||
+        std::exchange(backward_task_, task) == task) {
+      return;
+    }
     move_leaves(tracer().footprint().outside(), stream_);
   }
 
   void on_objection() override {
-    if (settings_.before_launch) leave();
+    if (settings_.may_leave && settings_.may_leave()) leave();
   }
 
-  uint32_t node_count() {
-    size_t count = 0;
-    if (capture_status(stream_) == cudaStreamCaptureStatusActive &&
-        cudaGraphGetNodes(graph_, nullptr, &count) == cudaSuccess) {
-      nodes_ = count;
+  std::optional<uint32_t> node_count(std::optional<uint32_t> at_least) override {
+    const auto count = node_count(Streams::Current);
+    return count && count == at_least ? node_count(Streams::All) : count;
+  }
+
+  std::optional<uint32_t> node_count(Streams streams) {
+    const std::lock_guard lock(mutex_);
+    if (phase_ != Phase::Recording || !is_valid()) return std::nullopt;
+    return count_nodes(streams);
+  }
+
+  uint32_t count_nodes(Streams streams) {
+    if (streams == Streams::Current) {
+      log_.add_stream(current_stream());
+    } else if (is_valid()) {
+      log_.add_graph(graph_);
     }
-    return nodes_;
+    return log_.size();
+  }
+
+  std::vector<uintptr_t> addresses(uint32_t node) override {
+    const std::lock_guard lock(mutex_);
+    return addresses_in(log_.nodes()[node]).value_or(std::vector<uintptr_t>());
+  }
+
+  std::vector<uintptr_t> pointers(uint32_t node) override {
+    const std::lock_guard lock(mutex_);
+    return pointers_in(log_.nodes()[node]);
+  }
+
+  [[nodiscard]] bool is_valid() const {
+    return capture_status(stream_) == cudaStreamCaptureStatusActive;
   }
 
   void release_memory() {
@@ -202,13 +250,15 @@ class Capture::State : public Probe {
   /// Ends a valid capture. On failure the capture is still torch's to end; see `abandon`.
   Recording end() {
     const c10::cuda::CUDAStreamGuard guard(stream_);
-    if (phase_ != Phase::Recording || capture_status(stream_) != cudaStreamCaptureStatusActive) {
-      throw CaptureError(invalidated());
-    }
-    if (settings_.before_launch) {
-      for (cudaStream_t side : side_streams_) wait_for(stream_, side);
-    }
+    if (phase_ != Phase::Recording || !is_valid()) throw CaptureError(invalidated());
     Recording recording;
+    if (settings_.before_launch) {
+      for (const c10::Stream stream : tracer().trace().streams) {
+        if (stream != stream_.unwrap()) side_streams_.add(c10::cuda::CUDAStream(stream));
+      }
+      side_streams_.join_captured(stream_);
+      recording.side_streams = side_streams_;
+    }
     recording.draws = generators_->finish();
     release_memory();
     phase_ = Phase::Spoiled;
@@ -248,14 +298,11 @@ class Capture::State : public Probe {
     const auto turn = settings_.pool->take_turn(stream_);
     c10::SmallVector<Copy, 4> words;
     append_positions(recording.draws, words);
-    for (const Copy& word : words) {
-      check(
-          cudaMemcpyAsync(word.to, &word.value, sizeof word.value, cudaMemcpyHostToDevice, stream_),
-          "seed a graph");
-    }
+    copy_now(stream_, {words.data(), words.size()});
     settings_.before_launch();
+    recording.side_streams.join(stream_);
     check(cudaGraphLaunch(exec, stream_), "launch a graph");
-    for (cudaStream_t side : side_streams_) wait_for(side, stream_);
+    recording.side_streams.fork(stream_);
   }
 
   /// Keeps the stream capturing, so that the rest of a call whose start never ran does not run.
@@ -299,8 +346,10 @@ class Capture::State : public Probe {
   int priority_ = 0;
   int backward_task_ = -1;
   cudaGraph_t graph_ = nullptr;
-  uint32_t nodes_ = 0;
-  std::set<cudaStream_t> side_streams_;
+  NodeLog log_;
+  SideStreams side_streams_;
+  std::optional<c10::cuda::CUDAStreamGuard> redirection_;
+  const at::RecordFunction* redirected_ = nullptr;
   std::optional<Operator> invalid_at_;
   ExecHandle launched_;
 };

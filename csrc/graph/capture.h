@@ -8,12 +8,14 @@
 #include <string_view>
 
 #include "../trace/frontend.h"
+#include "../trace/weight_casts.h"
 #include "capture_mode.h"
 #include "capture_turn.h"
 #include "recording.h"
 
 namespace cudagraph_ext::detail {
 
+class Scratch;
 class Tracer;
 
 struct CaptureSettings {
@@ -22,11 +24,15 @@ struct CaptureSettings {
   std::optional<c10::cuda::CUDAStream> stream;  ///< The pool's own if not given.
   /// Spend some memory so that independent operators do not share any.
   bool for_overlap = true;
-  /// If set, an operator that cannot be captured ends the capture instead of failing it: this is
-  /// called on the capture stream, the part recorded is launched, and the rest runs eagerly.
+  /// Set for a wrapper's capture, which may be left: this is called on the capture stream, the
+  /// part recorded is launched, and the rest runs eagerly.
   std::function<void()> before_launch;
-  /// Whether the uses of a weight share one autocast cast, as they must for eager's gradients.
-  bool share_casts = true;
+  /// Whether it is left at an objection. If not, it goes on, and nothing of the call runs.
+  std::function<bool()> may_leave;
+  CastMode casts = CastMode::Emptied;
+  Scratch* scratch = nullptr;  ///< Filled if it is given.
+  /// Whether a backward pass in it may reach the leaves' own autograd nodes.
+  bool reaches_leaves = true;
 };
 
 /// A stream capture in progress, under a trace. The capture stream is current until it is

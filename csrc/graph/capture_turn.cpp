@@ -44,8 +44,18 @@ std::optional<CaptureTurn> CaptureTurn::try_take() {
 
 bool CaptureTurn::is_taken() { return turn().taken; }
 
+bool CaptureTurn::is_this_threads() {
+  const std::lock_guard lock(turn().mutex);
+  return turn().holder == std::this_thread::get_id();
+}
+
+bool CaptureTurn::try_close(Gate& gate) {
+  return closed_.emplace_back(gate.try_close()) != nullptr;
+}
+
 CaptureTurn::~CaptureTurn() {
   if (!held_) return;
+  open_gates();
   {
     const std::lock_guard lock(turn().mutex);
     turn().holder.reset();

@@ -2,6 +2,9 @@
 
 #include <c10/cuda/CUDAGuard.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "../driver/error.h"
 #include "../plan/toggles.h"
 #include "disposal.h"
@@ -13,11 +16,6 @@ namespace {
 
 constexpr size_t kMostSelections = 4096;
 
-const Operator& no_operator() {
-  static const auto& none = *new Operator;
-  return none;
-}
-
 bool prevents_cloning(cudaGraphNodeType type) {
   return type == cudaGraphNodeTypeMemAlloc || type == cudaGraphNodeTypeMemFree ||
          type == cudaGraphNodeTypeConditional;
@@ -26,7 +24,7 @@ bool prevents_cloning(cudaGraphNodeType type) {
 }  // namespace
 
 Catalog::Catalog(std::shared_ptr<const Recording> recording)
-    : recording_(std::move(recording)), operators_(recording_->nodes.size(), &no_operator()) {
+    : recording_(std::move(recording)), operators_(recording_->nodes.size()) {
   const c10::cuda::CUDAGuard guard(pool()->device());
   for (cudaGraphNode_t node : recording_->nodes) {
     const cudaGraphNodeType type = node_type(node);
@@ -112,12 +110,42 @@ std::vector<uint32_t> Catalog::match(const NodeFilter& filter) const {
   return nodes;
 }
 
+std::vector<uint32_t> Catalog::match(const NodeIdentity& identity) const {
+  if (identity.backward != recording_->backward) return {};
+  uint32_t earlier = 0;
+  for (const Operator& op : operators()) {
+    if (!identity.has_names_of(op) || earlier++ != identity.ordinal) continue;
+    std::vector<uint32_t> nodes(op.end_node - op.first_node);
+    std::iota(nodes.begin(), nodes.end(), op.first_node);
+    if (identity.parts == 1 || nodes.empty()) return nodes;
+    if (nodes.size() == identity.parts) return {nodes[identity.part]};
+    throw GraphError("a rule is set on one of the " + std::to_string(identity.parts) +
+                     " nodes of " + printable(op.str()) + ", which here has " +
+                     std::to_string(nodes.size()) + ". Select the whole operator instead.");
+  }
+  return {};
+}
+
+std::shared_ptr<const Selector> Catalog::portable(std::shared_ptr<const Selector> selector) const {
+  if (!selector->filter.index) return selector;
+  const auto node = static_cast<uint32_t>(*selector->filter.index);
+  const Operator& op = operator_of(node);
+  NodeIdentity identity{op.name, op.module, op.region, recording_->backward};
+  identity.ordinal = std::count_if(operators().data(), &op,
+                                   [&](const Operator& it) { return identity.has_names_of(it); });
+  identity.part = node - op.first_node;
+  identity.parts = op.end_node - op.first_node;
+  return Selector::make({.op = op.name, .module = op.module, .region = op.region},
+                        selector->dependents, std::move(identity));
+}
+
 Indices Catalog::select(const Selector& selector) const {
   const std::lock_guard lock(mutex_);
   if (const auto known = selections_.find(selector.key); known != selections_.end()) {
     return known->second;
   }
-  std::vector<uint32_t> nodes = match(selector.filter);
+  std::vector<uint32_t> nodes =
+      selector.identity ? match(*selector.identity) : match(selector.filter);
   if (selector.dependents) nodes = dependents(operators(), size(), nodes);
   if (selections_.size() >= kMostSelections + size()) selections_.clear();
   return selections_[selector.key] =

@@ -49,7 +49,7 @@ class Catalog {
   [[nodiscard]] bool is_kernel(uint32_t node) const {
     return type(node) == cudaGraphNodeTypeKernel;
   }
-  /// A node outside any operator gets one without a name.
+  /// A node that no operator launched has one without a name.
   [[nodiscard]] const Operator& operator_of(uint32_t node) const { return *operators_[node]; }
   /// "node 14 (aten::add in decoder.3)"
   [[nodiscard]] std::string describe(uint32_t node) const;
@@ -61,6 +61,9 @@ class Catalog {
 
   /// In ascending order.
   [[nodiscard]] Indices select(const Selector& selector) const;
+  /// The same selection, without an index. It must not be empty.
+  [[nodiscard]] std::shared_ptr<const Selector> portable(
+      std::shared_ptr<const Selector> selector) const;
   /// For an empty selection: "no node matches ...", with near matches.
   [[nodiscard]] std::string explain_empty(const Selector& selector) const;
 
@@ -76,6 +79,7 @@ class Catalog {
   const std::string& name_of(uint32_t node) const;
   const std::vector<NodeLabels>& labels(bool with_kernels) const;
   std::vector<uint32_t> match(const NodeFilter& filter) const;
+  std::vector<uint32_t> match(const NodeIdentity& identity) const;
 
   std::shared_ptr<const Recording> recording_;
   std::vector<cudaGraphNodeType> types_;

@@ -22,6 +22,7 @@ class Constants {
   void before(const Step& step);
   void after(const Step& step);
 
+  [[nodiscard]] bool uploading() const { return detour_.has_value(); }
   /// They must outlive the graph's launches.
   [[nodiscard]] std::shared_ptr<const void> blocks() const { return blocks_; }
 

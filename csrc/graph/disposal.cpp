@@ -30,6 +30,7 @@ Deferred& deferred() {
   return *instance;
 }
 
+thread_local bool busy = false;
 std::atomic<bool> forked = false;
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
   // A child that is forked before CUDA has started may start it, and owns what it makes.
@@ -64,8 +65,14 @@ void dispose(std::shared_ptr<Pool> pool, std::shared_ptr<const void> resources) 
   dispose_deferred();
 }
 
+DisposalPause::DisposalPause() noexcept : was_busy_(std::exchange(busy, true)) {}
+
+DisposalPause::~DisposalPause() {
+  busy = was_busy_;
+  dispose_deferred();
+}
+
 void dispose_deferred() noexcept {
-  thread_local bool busy = false;
   if (forked || busy || !has_items()) return;
   busy = true;
   if (const auto turn = CaptureTurn::try_take()) {

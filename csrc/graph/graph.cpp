@@ -92,10 +92,6 @@ cudaGraphExec_t Graph::raw_cuda_graph_exec() { return state_->raw().second; }
 
 namespace detail {
 
-std::vector<bool> Engine::matched_attributes(const Graph& graph) {
-  return graph.state_->matched_attributes();
-}
-bool Engine::toggled(const Graph& graph) { return graph.state_->toggled(); }
 const Recording& Engine::recording(const Graph& graph) {
   return graph.state_->adopted().recording();
 }

@@ -29,6 +29,7 @@ struct Recording;
 struct Engine;
 class GraphState;
 class Registry;
+class WrapperRules;
 }  // namespace detail
 
 /// The arguments of `Graph::make`.
@@ -97,24 +98,20 @@ namespace detail {
 /// Users cannot replay or capture such a graph, or its clone.
 struct Engine {
   /// A graph that starts with the `gather` copies and ends with the `scatter` ones. A number is
-  /// added to `name` if it is taken. An attribute passes over the nodes that cannot take it, and
-  /// may match none; a priority out of range throws `std::invalid_argument`. With `optimize`, the
-  /// first launches time the plain and the overlapped form, and the faster is kept.
-  static std::shared_ptr<Graph> adopt(
-      std::string name, std::shared_ptr<const Recording> recording, std::span<const Copy> gather,
-      std::span<const Copy> scatter, bool optimize,
-      std::span<const std::pair<NodeFilter, KernelNodeAttribute>> attributes);
-  /// For each of `adopt`'s attributes, whether its filter matched a node.
-  static std::vector<bool> matched_attributes(const Graph& graph);
+  /// added to `name` if it is taken. It has the attributes of `rules`, and gets their toggles from
+  /// `attach`; a priority out of range throws `std::invalid_argument`. With `optimize`, the first
+  /// launches time the plain and the overlapped form, and the faster is kept.
+  static std::shared_ptr<Graph> adopt(std::string name, std::shared_ptr<const Recording> recording,
+                                      std::span<const Copy> gather, std::span<const Copy> scatter,
+                                      bool optimize, const std::shared_ptr<WrapperRules>& rules);
 
   /// Launches with this call's copies, after appending the draws' to `gather`. The graph's device
   /// must be current. Throws GraphError once a user has reset the graph; see `captured`.
   static void launch(Graph& graph, c10::SmallVectorImpl<Copy>& gather,
-                     std::span<const Copy> scatter, cudaStream_t stream);
+                     std::span<const Copy> scatter, c10::cuda::CUDAStream stream);
 
-  /// Whether a user has disabled a node. This and the next two take no lock.
-  static bool toggled(const Graph& graph);
   /// An adopted graph's recording, which is valid for as long as the graph lives, even once reset.
+  /// This and `size` take no lock.
   static const Recording& recording(const Graph& graph);
   /// An adopted graph's number of nodes.
   static size_t size(const Graph& graph);

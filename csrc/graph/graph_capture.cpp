@@ -6,6 +6,7 @@
 #include "graph_state.h"
 #include "options.h"
 #include "registry.h"
+#include "wrapper_rules.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -142,28 +143,27 @@ void GraphState::install(std::shared_ptr<const Catalog> catalog, CaptureMode mod
   ports_.swap(ports);
   recipe_ = std::move(recipe);
   toggles_ = std::move(toggles);
-  toggled_ = !toggles_.all_enabled();
   captured_ = true;
 }
 
 void GraphState::adopt(std::shared_ptr<const Recording> recording, std::span<const Copy> gather,
                        std::span<const Copy> scatter, bool optimize,
-                       std::span<const std::pair<NodeFilter, KernelNodeAttribute>> attributes) {
+                       const std::shared_ptr<WrapperRules>& rules) {
   try {
     const c10::cuda::CUDAGuard guard(device_);
     of_wrapper_ = true;
+    rules_ = rules;
+    std::vector<AttributeRule> attributes = rules->attributes();
     adopted_ = std::make_shared<const Catalog>(std::move(recording));
     const std::lock_guard lock(mutex_);
     catalog_ = adopted_;
     toggles_ = ToggleMask(catalog_->size(), catalog_->operators(), catalog_->results());
     recipe_.head = head_copies(gather, catalog_->recording());
     recipe_.tail.assign(scatter.begin(), scatter.end());
-    for (const auto& [filter, value] : attributes) {
-      if (value.attribute() == AttributeKind::PRIORITY) {
-        check_priority("a priority", value.int_value(), device_);
-      }
-      recipe_.attributes.push_back({Selector::make(filter), value, /*skip_unsupported=*/true});
-      matched_.push_back(!catalog_->select(*recipe_.attributes.back().selector)->empty());
+    recipe_.attributes = std::move(attributes);
+    for (const AttributeRule& rule : recipe_.attributes) {
+      if (rule.value.attribute() != AttributeKind::PRIORITY) continue;
+      check_priority("a priority", rule.value.int_value(), device_);
     }
 
     const bool overlaps = optimize && catalog_->overlap() != nullptr;
@@ -195,21 +195,19 @@ void GraphState::copy_from(GraphState& original) {
     current_ = instantiate(std::make_shared<Wiring>(*catalog_, recipe_, new_clock()));
     statistics_.capture_mode = original.statistics_.capture_mode;
     statistics_.cloned_from = original.name_;
-    toggled_ = !toggles_.all_enabled();
     captured_ = true;
   } catch (...) {
     original.rethrow(Errors::Counted);
   }
 }
 
-std::shared_ptr<Graph> Engine::adopt(
-    std::string name, std::shared_ptr<const Recording> recording, std::span<const Copy> gather,
-    std::span<const Copy> scatter, bool optimize,
-    std::span<const std::pair<NodeFilter, KernelNodeAttribute>> attributes) {
+std::shared_ptr<Graph> Engine::adopt(std::string name, std::shared_ptr<const Recording> recording,
+                                     std::span<const Copy> gather, std::span<const Copy> scatter,
+                                     bool optimize, const std::shared_ptr<WrapperRules>& rules) {
   auto graph =
       Registry::add(name.empty() ? "graph" : std::move(name), Registry::Naming::Unique,
                     {.device = recording->pool->device(), .capture_mode = recording->mode});
-  state(*graph).adopt(std::move(recording), gather, scatter, optimize, attributes);
+  state(*graph).adopt(std::move(recording), gather, scatter, optimize, rules);
   return graph;
 }
 

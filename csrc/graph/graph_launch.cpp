@@ -60,7 +60,7 @@ void GraphState::yield_to(cudaStream_t stream, Retired& retired) {
 }
 
 void GraphState::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
-                        cudaStream_t stream) {
+                        c10::cuda::CUDAStream stream) {
   try {
     const BackendOptions& options = current_options();
     {
@@ -69,7 +69,7 @@ void GraphState::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy
       if (!current_) [[unlikely]] {
         require_captured();
       }
-      if (ordinary_stream_ != stream && current_->wiring().has_automatic_priorities())
+      if (ordinary_stream_ != stream.stream() && current_->wiring().has_automatic_priorities())
           [[unlikely]] {
         yield_to(stream, retired);
       }
@@ -80,7 +80,9 @@ void GraphState::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy
       const Recording& recording = catalog_->recording();
       const auto turn = recording.pool->take_turn(stream);
       if (!recording.draws.empty()) append_positions(recording.draws, gather);
+      recording.side_streams.join(stream);
       executable.launch({gather.data(), gather.size()}, scatter, stream);
+      recording.side_streams.fork(stream);
       ++statistics_.execution_count;
       statistics_.last_executed_at = std::chrono::system_clock::now();
       last_clock_ = executable.wiring().clock().get();
@@ -98,7 +100,6 @@ void GraphState::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy
 void GraphState::replay() {
   object_if_traced();
   c10::cuda::OptionalCUDAGuard guard;
-  cudaStream_t stream = nullptr;
   try {
     if (of_wrapper_) {
       throw GraphError("it comes from a wrapper, and runs only on the tensors of a call to that");
@@ -110,7 +111,6 @@ void GraphState::replay() {
       catalog = catalog_;
     }
     guard.set_index(device_);
-    stream = c10::cuda::getCurrentCUDAStream(device_).stream();
     if (current_options().enable_error_checking) {
       check(cudaGetLastError(), "replay while an earlier CUDA error is pending");
       if (const auto missing = catalog->recording().outside.missing()) {
@@ -119,7 +119,7 @@ void GraphState::replay() {
                          "capture again.");
       }
     }
-    if (is_capturing(stream)) {
+    if (is_capturing(c10::cuda::getCurrentCUDAStream(device_))) {
       throw CaptureError(
           "cannot replay inside a capture. Run the code that it recorded there instead.");
     }
@@ -127,11 +127,11 @@ void GraphState::replay() {
     rethrow(Errors::Counted);
   }
   c10::SmallVector<Copy, 8> stores;
-  launch(stores, {}, stream);
+  launch(stores, {}, c10::cuda::getCurrentCUDAStream(device_));
 }
 
 void Engine::launch(Graph& graph, c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
-                    cudaStream_t stream) {
+                    c10::cuda::CUDAStream stream) {
   state(graph).launch(gather, scatter, stream);
 }
 

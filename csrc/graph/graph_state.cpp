@@ -6,6 +6,7 @@
 #include "options.h"
 #include "pool.h"
 #include "spelling.h"
+#include "wrapper_rules.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -88,23 +89,87 @@ void GraphState::replace(std::shared_ptr<Wiring> wiring, Recipe recipe, Retired&
   recipe_ = std::move(recipe);
 }
 
+std::optional<StarvedReader> GraphState::require_allowed(std::span<const uint32_t> nodes,
+                                                         bool enabled, bool force) {
+  if (!enabled) require_switchable(*catalog_, nodes);
+  const std::optional<StarvedReader> starved = toggles_.starved_by(nodes, enabled);
+  if (starved && !force) refuse_toggle(*catalog_, *starved);
+  return starved;
+}
+
+void GraphState::switch_nodes(const std::shared_ptr<const Selector>& selector,
+                              std::span<const uint32_t> nodes, bool enabled, bool forced,
+                              Retired& retired) {
+  if (rival_ &&
+      std::ranges::any_of(nodes, [&](auto n) { return toggles_.enabled()[n] != enabled; }))
+    settle(retired);
+  current_->set_enabled(nodes, enabled, toggles_.enabled());
+  toggles_.set(selector, nodes, enabled, forced);
+}
+
 void GraphState::set_enabled(const std::shared_ptr<const Selector>& selector, bool enabled,
                              bool force) {
+  if (const auto rules = rules_.lock()) {
+    rules->set_enabled(selector, enabled, force, this);
+    return;
+  }
   object_if_traced();
   locked(Errors::Counted, [&](Retired& retired) {
     const Indices nodes = select_some(*catalog_, *selector);
-    if (!enabled) require_switchable(*catalog_, *nodes);
-    const std::optional<StarvedReader> starved = toggles_.starved_by(*nodes, enabled);
-    if (starved && !force) refuse_toggle(*catalog_, *starved);
+    const bool forced = require_allowed(*nodes, enabled, force).has_value();
+    switch_nodes(selector, *nodes, enabled, forced, retired);
+  });
+}
+
+std::shared_ptr<const Selector> GraphState::portable(std::shared_ptr<const Selector> selector) {
+  return locked(Errors::Counted, [&](Retired&) {
+    select_some(*catalog_, *selector);
+    return catalog_->portable(selector);
+  });
+}
+
+size_t GraphState::check_toggle(const Selector& selector, bool enabled, bool force) {
+  return locked(Errors::Counted, [&](Retired&) {
+    const Indices nodes = catalog_->select(selector);
+    require_allowed(*nodes, enabled, force);
+    return nodes->size();
+  });
+}
+
+void GraphState::apply_toggle(const std::shared_ptr<const Selector>& selector, bool enabled) {
+  locked(Errors::Counted, [&](Retired& retired) {
+    switch_nodes(selector, *catalog_->select(*selector), enabled, false, retired);
+  });
+}
+
+void GraphState::require_fed() {
+  locked(Errors::Counted, [&](Retired&) {
+    if (const auto starved = toggles_.starved()) refuse_toggle(*catalog_, *starved);
+  });
+}
+
+void GraphState::catch_up(const std::vector<AttributeRule>& attributes) {
+  locked(Errors::Counted, [&](Retired& retired) {
+    if (std::ranges::equal(recipe_.attributes, attributes, [](const auto& a, const auto& b) {
+          return a.selector == b.selector && a.value == b.value;
+        })) {
+      return;
+    }
     settle(retired);
-    current_->set_enabled(*nodes, enabled, toggles_.enabled());
-    toggles_.set(selector, *nodes, enabled, starved.has_value());
-    toggled_.store(!toggles_.all_enabled(), std::memory_order_relaxed);
+    Recipe recipe = recipe_;
+    recipe.attributes = attributes;
+    auto wiring = std::make_shared<Wiring>(*catalog_, recipe, current_->wiring().clock());
+    replace(std::move(wiring), std::move(recipe), retired);
   });
 }
 
 size_t GraphState::set_attribute(const AttributeRule& rule) {
+  if (const auto rules = rules_.lock()) return rules->set_attribute(rule, this);
   object_if_traced();
+  return apply_attribute(rule);
+}
+
+size_t GraphState::apply_attribute(const AttributeRule& rule) {
   return locked(Errors::Counted, [&](Retired& retired) {
     const AttributeKind kind = rule.value.attribute();
     if (kind == AttributeKind::PRIORITY) {
@@ -158,7 +223,6 @@ void GraphState::reset() {
     Retired retired;
     const std::lock_guard lock(mutex_);
     captured_ = false;
-    toggled_ = false;
     retired.push_back(std::move(current_));
     retired.push_back(std::move(rival_));
     catalog = std::move(catalog_);

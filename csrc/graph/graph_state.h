@@ -15,6 +15,7 @@ namespace cudagraph_ext::detail {
 
 struct OpenCapture;
 struct Ports;
+class WrapperRules;
 
 /// The same options with a device that has been chosen and checked.
 GraphOptions resolve(const GraphOptions& options);
@@ -37,7 +38,8 @@ class GraphState {
     return {.device = device_, .pool = given_pool_};
   }
   [[nodiscard]] bool captured() const { return captured_.load(std::memory_order_acquire); }
-  [[nodiscard]] bool toggled() const { return toggled_.load(std::memory_order_relaxed); }
+  /// Whether it is a wrapper's own graph, and not a clone or one made by hand.
+  [[nodiscard]] bool has_rules() const { return !rules_.expired(); }
 
   /// `self` is kept alive until the capture ends, since only its thread can end it.
   void begin_capture(std::shared_ptr<Graph> self, std::optional<c10::cuda::CUDAStream> stream,
@@ -47,17 +49,29 @@ class GraphState {
   /// These two fill a new graph.
   void adopt(std::shared_ptr<const Recording> recording, std::span<const Copy> gather,
              std::span<const Copy> scatter, bool optimize,
-             std::span<const std::pair<NodeFilter, KernelNodeAttribute>> attributes);
+             const std::shared_ptr<WrapperRules>& rules);
   void copy_from(GraphState& original);
   void reset();
 
   void replay();
   void launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
-              cudaStream_t stream);
+              c10::cuda::CUDAStream stream);
 
+  /// On a wrapper's graph these two become rules of the wrapper.
   void set_enabled(const std::shared_ptr<const Selector>& selector, bool enabled, bool force);
   size_t set_attribute(const AttributeRule& rule);
   bool optimize();
+
+  // How a wrapper's rules reach this graph. A selection may be empty for all but the first.
+  [[nodiscard]] std::shared_ptr<const Selector> portable(std::shared_ptr<const Selector> selector);
+  /// Returns the number of nodes, and changes nothing.
+  size_t check_toggle(const Selector& selector, bool enabled, bool force);
+  void apply_toggle(const std::shared_ptr<const Selector>& selector, bool enabled);
+  /// Throws GraphError if a reader is starved.
+  void require_fed();
+  size_t apply_attribute(const AttributeRule& rule);
+  /// Takes these attributes, if they are not those that it was adopted with.
+  void catch_up(const std::vector<AttributeRule>& attributes);
 
   /// That of the latest capture. Throws GraphError without one, as the queries below do.
   [[nodiscard]] std::shared_ptr<const Catalog> catalog();
@@ -75,7 +89,6 @@ class GraphState {
 
   /// Set once, by `adopt`.
   [[nodiscard]] const Catalog& adopted() const { return *adopted_; }
-  [[nodiscard]] const std::vector<bool>& matched_attributes() const { return matched_; }
 
  private:
   using Retired = c10::SmallVector<Executable::Pointer, 2>;
@@ -90,6 +103,11 @@ class GraphState {
   void object_if_traced() const;
   void require_captured() const;
   void require_node(uint32_t node) const;
+
+  std::optional<StarvedReader> require_allowed(std::span<const uint32_t> nodes, bool enabled,
+                                               bool force);
+  void switch_nodes(const std::shared_ptr<const Selector>& selector,
+                    std::span<const uint32_t> nodes, bool enabled, bool forced, Retired& retired);
 
   std::unique_ptr<OpenCapture> take_open_capture();
   std::shared_ptr<Pool> pool_for_capture();
@@ -108,11 +126,10 @@ class GraphState {
   const c10::DeviceIndex device_;
   const std::optional<c10::MempoolId_t> given_pool_;
   std::atomic<bool> captured_ = false;
-  std::atomic<bool> toggled_ = false;
   std::atomic<bool> of_wrapper_ = false;
   std::atomic<int64_t> error_count_ = 0;
   std::shared_ptr<const Catalog> adopted_;
-  std::vector<bool> matched_;
+  std::weak_ptr<WrapperRules> rules_;
 
   std::mutex mutex_;
   std::unique_ptr<OpenCapture> open_;

@@ -95,7 +95,8 @@ class ExecNodeState {
 /// The nodes that some filters match in a graph's latest capture, in the order of capture.
 ///
 /// A change applies to all of them or to none. It is kept as a rule, and so survives `optimize`,
-/// `clone` and a new capture. Changing an empty selection is an error that lists near matches.
+/// `clone` and a new capture. On a wrapper's graph it is a rule of the wrapper, for all of its
+/// graphs and calls. Changing an empty selection is an error that lists near matches.
 class NodeSelection {
  public:
   [[nodiscard]] size_t size() const;

@@ -25,12 +25,8 @@ std::atomic<bool>& scramble_switch() {
 }
 
 bool on_device(const void* pointer) {
-  cudaPointerAttributes attributes{};
-  if (cudaPointerGetAttributes(&attributes, pointer) != cudaSuccess) {
-    cudaGetLastError();
-    return false;
-  }
-  return attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged;
+  const cudaMemoryType type = memory_type(pointer);
+  return type == cudaMemoryTypeDevice || type == cudaMemoryTypeManaged;
 }
 
 /// Whether a node is a copy or a fill that stays in device memory.

@@ -22,6 +22,8 @@ struct Pools {
   std::mutex mutex;
   std::map<std::pair<c10::DeviceIndex, c10::MempoolId_t>, std::weak_ptr<Pool>> by_handle;
   std::vector<c10::MempoolId_t> idle_handles;
+  /// Those of pools that went while a tensor still lay in them.
+  std::vector<c10::MempoolId_t> stranded_handles;
 };
 
 Pools& pools() {
@@ -56,6 +58,24 @@ size_t reserved_bytes(c10::MempoolId_t id) {
   return bytes;
 }
 
+/// Torch gives the memory of a dead pool back only when it is asked to. No capture may be running.
+void empty_stranded_pools() {
+  const RelaxedThread relaxed;
+  std::unique_lock lock(pools().mutex);
+  const auto handles = std::exchange(pools().stranded_handles, {});
+  lock.unlock();
+  for (const c10::MempoolId_t& id : handles) {
+    allocator::emptyCache(id);
+    const bool empty = reserved_bytes(id) == 0;
+    lock.lock();
+    (empty ? pools().idle_handles : pools().stranded_handles).push_back(id);
+    lock.unlock();
+  }
+}
+
+/// Torch's numbers for its own streams are zero or odd, and an outside one is known by its address.
+bool is_torchs(c10::cuda::CUDAStream stream) { return stream.id() == 0 || stream.id() % 2 != 0; }
+
 }  // namespace
 
 Pool::Pool(c10::DeviceIndex device, c10::MempoolId_t id, bool reusable, bool managed)
@@ -80,6 +100,7 @@ std::shared_ptr<Pool> Pool::make(c10::DeviceIndex device, std::optional<c10::Mem
 }
 
 std::shared_ptr<Pool> Pool::make_private(c10::DeviceIndex device) {
+  empty_stranded_pools();
   const std::lock_guard lock(pools().mutex);
   auto& idle = pools().idle_handles;
   if (idle.empty()) hold_host_pool(idle.emplace_back(at::cuda::graph_pool_handle()));
@@ -93,11 +114,13 @@ Pool::~Pool() {
   try {
     const RelaxedThread relaxed;
     allocator::releasePool(device_, id_);
-    allocator::emptyCache(id_);
-    if (reusable_ && reserved_bytes(id_) == 0) {
+    if (reusable_) {
       const std::lock_guard lock(pools().mutex);
-      pools().idle_handles.push_back(id_);
+      pools().stranded_handles.push_back(id_);
+    } else {
+      allocator::emptyCache(id_);
     }
+    empty_stranded_pools();
   } catch (const std::exception&) {
     cudaGetLastError();  // The context is lost, or the process is exiting.
   }
@@ -118,29 +141,43 @@ void Pool::keep_stream() {
 
 void Pool::measure() { bytes_ = reserved_bytes(id_); }
 
-std::unique_lock<std::mutex> Pool::take_turn(cudaStream_t stream) {
-  std::unique_lock lock(mutex_);
-  if (retired_ && retired_by_ != std::this_thread::get_id()) [[unlikely]] {
+Pool::Turn::Turn(Pool& pool, c10::cuda::CUDAStream stream)
+    : pool_(pool), lock_(pool.mutex_), stream_(stream) {
+  if (pool.retired_ && pool.retired_by_ != std::this_thread::get_id()) [[unlikely]] {
     throw PoolRetired();
   }
-  // A stream that somebody now captures cannot be waited for. Torch's capture begins by waiting
-  // for the whole device, so there is no need.
-  if (last_stream_ && *last_stream_ != stream && !is_capturing(*last_stream_)) {
-    wait_for(stream, *last_stream_);
+  if (pool.last_stream_) {
+    // A stream that somebody now captures cannot be waited for. Torch's capture begins by waiting
+    // for the whole device, so there is no need.
+    if (*pool.last_stream_ != stream.stream() && !is_capturing(*pool.last_stream_)) {
+      wait_for(stream, *pool.last_stream_);
+    }
+  } else if (pool.last_event_) {
+    check(cudaStreamWaitEvent(stream, pool.last_event_.get()), "order two streams");
   }
-  last_stream_ = stream;
-  return lock;
+  if (!is_torchs(stream) && !pool.last_event_) pool.last_event_ = make_event();
+}
+
+Pool::Turn::~Turn() {
+  if (is_torchs(stream_)) {
+    pool_.last_stream_ = stream_.stream();
+    return;
+  }
+  pool_.last_stream_.reset();
+  if (cudaEventRecord(pool_.last_event_.get(), stream_) != cudaSuccess) cudaGetLastError();
 }
 
 void Pool::wait() noexcept {
   std::unique_lock lock(mutex_);
   const auto stream = last_stream_;
+  cudaEvent_t event = last_event_.get();
   lock.unlock();
-  if (!stream || is_capturing(*stream)) return;
+  if (stream ? is_capturing(*stream) : event == nullptr) return;
   int current = 0;
-  const bool done = cudaGetDevice(&current) == cudaSuccess &&
-                    (current == device_ || cudaSetDevice(device_) == cudaSuccess) &&
-                    cudaStreamSynchronize(*stream) == cudaSuccess;
+  const bool done =
+      cudaGetDevice(&current) == cudaSuccess &&
+      (current == device_ || cudaSetDevice(device_) == cudaSuccess) &&
+      (stream ? cudaStreamSynchronize(*stream) : cudaEventSynchronize(event)) == cudaSuccess;
   if (current != device_) cudaSetDevice(current);
   if (!done) cudaGetLastError();
 }

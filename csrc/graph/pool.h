@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "../driver/error.h"
+#include "../driver/handle.h"
 #include "../driver/streams.h"
 
 namespace cudagraph_ext::detail {
@@ -27,7 +28,7 @@ class Pool {
   static std::shared_ptr<Pool> make(c10::DeviceIndex device,
                                     std::optional<c10::MempoolId_t> id = std::nullopt);
   /// A new pool whose handle nobody keeps, so that a later one may have it again. Torch keeps
-  /// tens of kilobytes for each handle that it has ever seen.
+  /// tens of kilobytes for each handle that it has ever seen. Hold the capture turn.
   static std::shared_ptr<Pool> make_private(c10::DeviceIndex device);
   ~Pool();
   Pool(const Pool&) = delete;
@@ -45,9 +46,23 @@ class Pool {
   [[nodiscard]] size_t bytes() const { return bytes_; }
   void measure();
 
-  /// Takes the pool for one launch on `stream`, which first waits for the last launch if that was
-  /// on another stream. Hold the lock from setting parameters through the launch.
-  [[nodiscard]] std::unique_lock<std::mutex> take_turn(cudaStream_t stream);
+  /// The right to use the pool's memory on one stream, which ends with it.
+  class Turn {
+   public:
+    Turn(Pool& pool, c10::cuda::CUDAStream stream);
+    ~Turn();
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+
+   private:
+    Pool& pool_;
+    std::lock_guard<std::mutex> lock_;
+    c10::cuda::CUDAStream stream_;
+  };
+
+  /// `stream` first waits for the last turn, if that was on another. Hold the result from setting
+  /// parameters through the launch.
+  Turn take_turn(c10::cuda::CUDAStream stream) { return {*this, stream}; }
   /// Blocks until the last launch has finished.
   void wait() noexcept;
 
@@ -68,7 +83,10 @@ class Pool {
   std::atomic<bool> retired_ = false;
   std::mutex mutex_;
   std::thread::id retired_by_;
+  /// Torch's own streams live for ever. Any other may be destroyed as soon as its turn is over, so
+  /// an event stands for it.
   std::optional<cudaStream_t> last_stream_;
+  EventHandle last_event_;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -10,6 +10,7 @@
 #include "capture_mode.h"
 #include "draws.h"
 #include "pool.h"
+#include "side_streams.h"
 
 namespace cudagraph_ext::detail {
 
@@ -22,11 +23,13 @@ struct Recording {
   cudaGraph_t graph = nullptr;
   CaptureMode mode = CaptureMode::RELAXED;
   int stream_priority = 0;             ///< Every kernel node has it, unless a rule says otherwise.
-  std::vector<cudaGraphNode_t> nodes;  ///< In creation order, which is a topological one.
+  std::vector<cudaGraphNode_t> nodes;  ///< In the order of capture, a topological one.
   std::vector<Operator> operators;
   std::vector<Access> results;  ///< What a wrapper reads after the last node.
   Draws draws;
   Outside outside;
+  SideStreams side_streams;
+  bool backward = false;  ///< It is the backward pass of another of a wrapper's graphs.
 };
 
 }  // namespace cudagraph_ext::detail

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "../driver/transfer.h"
 #include "../trace/frontend.h"
 #include "../trace/reason.h"
 #include "signature.h"
@@ -22,6 +23,8 @@ struct FunctionPreHook;
 namespace cudagraph_ext::detail {
 
 class Call;
+class WrapperRules;
+struct Toggle;
 
 constexpr const char* kNoGpuNote = "Calls that use no GPU are passed to the target.";
 constexpr const char* kTransformNote =
@@ -45,6 +48,10 @@ class Watch {
   virtual std::vector<at::Tensor> tensors() = 0;
   /// Why a call with this state must not be captured, if it must not.
   virtual std::optional<Reason> objection() { return std::nullopt; }
+  /// The same for a call of this kind whose inputs are copied, as a graph's are.
+  virtual std::optional<Reason> objection_to_copies(at::TensorList /*inputs*/) {
+    return std::nullopt;
+  }
   /// Whether the state asks for more eager calls before a capture.
   virtual bool warming_up() { return false; }
   /// Whether no call at all can match it any more.
@@ -67,6 +74,11 @@ class Follower : public Frontend {
   [[nodiscard]] virtual const char* aside() const { return nullptr; }
   /// Whether the call ran code that the watches made before it do not cover.
   [[nodiscard]] virtual bool found_new_code() const { return false; }
+  /// Whether the call left out work because its nodes are disabled, so that the trace lacks that.
+  [[nodiscard]] virtual bool left_out_work() const { return false; }
+  /// Whether the call is native code that nothing can look into, and that answers for all its
+  /// state.
+  [[nodiscard]] virtual bool is_native() const { return false; }
   /// Whether the call set something up, such as by compiling, and so says little about the next.
   [[nodiscard]] virtual bool disturbed() const { return false; }
   /// Whether the call asked if it is being captured, and so may take another path when it is.
@@ -99,6 +111,11 @@ class Call {
   Tensors inputs;
   const char* aside = nullptr;    ///< Why the wrapper must step aside, if the door knows.
   std::optional<Reason> refusal;  ///< Why the arguments could not be taken apart.
+  /// Null unless the wrapper has disabled nodes; see `run_eagerly`.
+  std::shared_ptr<const std::vector<Toggle>> toggles;
+  WrapperRules* rules = nullptr;
+  /// Copies into graph memory that come before its first node, beside those of `inputs`.
+  std::vector<Copy> refills;
 
   virtual ~Call() = default;
 
@@ -120,9 +137,15 @@ class Call {
   virtual void set_result(const ResultShape& shape, at::TensorList tensors) = 0;
   /// The tensors in the result, which stays. Throws Refusal where `take_result` would.
   virtual Tensors result_tensors(Watch& watch) = 0;
+  /// The same for any result, as far as they can be found.
+  virtual Tensors peek_result() = 0;
 
   virtual std::shared_ptr<Watch> watch() = 0;
   virtual std::unique_ptr<Follower> follow() = 0;
+  /// A follower that only names modules and launches, and learns nothing.
+  virtual std::unique_ptr<Follower> follow_names() { return follow(); }
+  /// Whether an exception asks the program to stop, and so must not lead to another try.
+  virtual bool is_interrupt(const std::exception&) { return false; }
 
   /// The same call, for use after this one has returned and on any thread. A door that gives none
   /// has its calls with gradients run eagerly.

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "skipping.h"
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -50,6 +52,11 @@ bool Dispatch::replay(const Variants& variants) {
     }
     if (match == Match::Gone) stale_.push_back(variant);
     if (match != Match::Holds) continue;
+    if (!variant.program && !variant.seen->vetted &&
+        (variant.seen->cannot_be_left() || call_.toggles)) {
+      stale_.push_back(variant);  // It may have to be repeated, so it is observed once more.
+      continue;
+    }
     if (!variant.program || variant.seen->tape_cause != nullptr ||
         (variant.pair && !variant.pair->try_take())) {
       busy_pairs_ += variant.pair ? 1 : 0;
@@ -60,6 +67,12 @@ bool Dispatch::replay(const Variants& variants) {
       launch(variant);
     } catch (const PoolRetired&) {
       return false;  // Another thread's capture has just let a tensor escape; nothing has run.
+    } catch (const StillOnLoan&) {
+      // The memory stays the caller's, and the next graph hands out copies.
+      variant.seen->lends = false;
+      ready_ = variant.seen;
+      if (ledger_->may_capture()) stale_.push_back(variant);
+      continue;
     }
     const std::lock_guard lock(site_.mutex);
     entry_->idle_observations = 0;
@@ -69,7 +82,21 @@ bool Dispatch::replay(const Variants& variants) {
   return false;
 }
 
+Gate::Inside Dispatch::enter_gate() {
+  Gate::Inside inside = site_.gate.try_enter();
+  if (!inside) call_.unlocked([&] { inside = site_.gate.enter(); });
+  return inside;
+}
+
+void Dispatch::run_call() {
+  const Gate::Inside inside = enter_gate();
+  run_eagerly(call_);
+}
+
 void Dispatch::launch(const Variant& variant) {
+  const SkippingPause pause(call_.inputs);
+  const bool shares_streams = !variant.program->recording().side_streams.all().empty();
+  const Gate::Inside inside = shares_streams ? enter_gate() : nullptr;
   const Tensors outputs =
       variant.pair ? variant.pair->forward(call_) : variant.program->run(call_, call_.inputs);
   replayed_ = true;
@@ -87,7 +114,7 @@ void Dispatch::meet_stranger() {
   if (!options.strict && !family.captured && family.refusals >= kProbes &&
       uses_ <= 1U << std::min(2 * family.refusals, 16U)) {
     lock.unlock();
-    call_.run_segments();
+    run_in_segments(call_);
     return;
   }
   const bool probe = !options.strict && !family.captured && family.novel_streak >= kProbeStreak &&
@@ -103,7 +130,7 @@ void Dispatch::meet_stranger() {
   }
   lock.unlock();
   if (entry_) return miss();
-  if (!ledger_->may_capture()) return call_.run();
+  if (!ledger_->may_capture()) return run_call();
   if (due) ledger_->note("The cache is full (max_graphs), so rarer signatures run eagerly.");
   probe ? observe_call(true) : run_plainly();
 }
@@ -117,16 +144,16 @@ void Dispatch::miss() {
   const bool resting = fallback && entry_->rests();
   lock.unlock();
   stale_.clear();
-  release_dropped();
-  if (resting) return call_.run();
+  dropped_.clear();
+  if (resting) return run_call();
   if (fallback && keeps_falling_back(*fallback)) return fall_back(*fallback);
-  if (!ledger_->may_capture()) return call_.run();
+  if (!ledger_->may_capture()) return run_call();
   if (ready_ && ready_->tape_cause != nullptr) {
     ledger_->explain(call_, {site_.module, ready_->tape_cause.load(), "",
                              "Wrap the whole step, with its backward passes."});
-    return call_.run();
+    return run_call();
   }
-  if (ready_) return busy_pairs_ < kMaxPairs ? capture(ready_) : call_.run();
+  if (ready_) return busy_pairs_ < kMaxPairs ? capture(ready_) : run_call();
 
   lock.lock();
   const int64_t earlier = entry_->eager_calls++;
@@ -163,8 +190,8 @@ bool Dispatch::keeps_falling_back(const Fallback& fallback) {
 
 void Dispatch::fall_back(const Fallback& fallback) {
   if (fallback.reason) ledger_->raise_if_strict(*fallback.reason);
-  if (fallback.kind != Fallback::Kind::Segments) return call_.run();
-  if (call_.run_segments() || site_.segment) return;
+  if (fallback.kind != Fallback::Kind::Segments) return run_call();
+  if (run_in_segments(call_) || site_.segment) return;
   const std::lock_guard lock(site_.mutex);
   entry_->rest = calls_between_looks(entry_->fallback_calls);
 }
@@ -196,14 +223,17 @@ void Dispatch::run_plainly() {
   std::unique_lock lock(site_.mutex);
   const bool first = !std::exchange(site_.followed, true);
   lock.unlock();
+  const Gate::Inside inside = enter_gate();
   const std::unique_ptr<Follower> follower = first ? call_.follow() : nullptr;
-  call_.run();
+  run_eagerly(call_, follower.get());
   if (follower) follower->finish();
 }
 
 void Dispatch::observe_call(bool warm) {
   drop_dead_variants();
+  Gate::Inside inside = enter_gate();
   Verdict verdict = observe(call_, {site_.segment, warm});
+  inside.reset();
   {
     const std::lock_guard lock(site_.mutex);
     site_.followed = true;
@@ -224,7 +254,7 @@ void Dispatch::observe_call(bool warm) {
       Site::add(*entry_, {*seen, nullptr, nullptr});
     }
   }
-  release_dropped();
+  dropped_.clear();
   if (auto* fallback = std::get_if<Fallback>(&verdict)) refuse(std::move(*fallback));
 }
 
@@ -249,7 +279,7 @@ void Dispatch::drop_dead_variants() {
     }
   }
   dead.clear();
-  release_dropped();
+  dropped_.clear();
 }
 
 std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
@@ -257,7 +287,8 @@ std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
   std::unique_lock lock(site_.mutex);
   const bool proven = site_.family_of(call_.signature).captured;
   lock.unlock();
-  const bool alone = seen.needs_tape || seen.leaves_alive || (seen.may_leave && !proven);
+  const bool alone =
+      seen.needs_tape || seen.leaves_alive || seen.foreign || (seen.may_leave && !proven);
   RecorderSettings settings;
   settings.module = site_.module;
   settings.pool = alone ? nullptr : ledger_->shared_pool(seen.device);
@@ -279,6 +310,7 @@ std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
     c10::cuda::CUDACachingAllocator::emptyCache();
   }
   settings.for_overlap = ledger_->options.optimize && room >= kOverlapBytes;
+  settings.lends = seen.lends && !settings.pool;
   if (!settings.pool) settings.pool = Pool::make_private(seen.device);
   return settings;
 }
@@ -294,19 +326,33 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   }
   auto turn = CaptureTurn::try_take();
   std::optional<RecorderSettings> settings = turn ? find_memory(*seen) : std::nullopt;
+  if (settings) {
+    call_.unlocked([&] {
+      if ((seen->exclusive && !turn->try_close(site_.gate)) || !turn->try_close(device_gate())) {
+        turn->open_gates();
+        settings.reset();
+      }
+    });
+  }
   if (!settings) {
     turn.reset();
-    release_dropped();
-    return call_.run();
+    dropped_.clear();
+    return run_call();
   }
   Recorded recorded = record(call_, *seen, *ledger_, *std::move(turn), *settings);
   const std::optional<Reason> reason = recorded.reason;
   const bool once = recorded.once;
+  const bool made = recorded.made;
   Variant variant{seen, recorded.program, nullptr};
   if (recorded.tape) {
     variant.pair = std::make_shared<Pair>(std::move(recorded), *settings, seen, ledger_, kept);
   }
-  if (variant.program) launch(variant);
+  if (!made) {
+    launch(variant);
+  } else if (variant.program) {
+    replayed_ = true;  // In its trial.
+    if (variant.pair) variant.pair->release();
+  }
   if (reason) {
     refuse({Fallback::Kind::Segments, reason, {}, {}});
     ledger_->raise_if_strict(*reason);
@@ -327,7 +373,7 @@ void Dispatch::keep(const Variant& variant, const std::shared_ptr<Pool>& pool) {
     pool->retire();
     return drop_dead_variants();
   }
-  if (!variant.pair && !variant.program->outputs.lends()) ledger_->share(pool);
+  if (!variant.pair && variant.program->outputs.loan() == nullptr) ledger_->share(pool);
   {
     const std::lock_guard lock(site_.mutex);
     Site::remove(
@@ -336,25 +382,10 @@ void Dispatch::keep(const Variant& variant, const std::shared_ptr<Pool>& pool) {
     entry_->eager_calls = 0;
     site_.family_of(call_.signature).captured = true;
   }
-  const auto& attributes = ledger_->options.attributes;
-  const std::vector<bool> matched = Engine::matched_attributes(*variant.program->graph);
-  for (size_t i = 0; i < attributes.size() && !site_.segment; ++i) {
-    if (matched[i]) continue;
-    ledger_->explain(call_,
-                     because("has no node for the attribute filter " + attributes[i].first.str(),
-                             "cg.graphs(wrapper)[0].nodes() lists the names."));
-  }
-}
-
-void Dispatch::release_dropped() {
-  const bool toggled = std::ranges::any_of(dropped_, [](const Variant& variant) {
-    return variant.program && Engine::toggled(*variant.program->graph);
-  });
-  dropped_.clear();
-  if (toggled) {
-    call_.warn(ledger_->subject() +
-               " had to drop a graph with disabled nodes. The calls that it "
-               "served run in full until you disable the nodes of their new graph.");
+  for (const auto& [filter, _] : ledger_->options.attributes) {
+    if (site_.segment || !variant.program->graph->nodes(filter).empty()) continue;
+    ledger_->explain(call_, because("has no node for the attribute filter " + filter.str(),
+                                    "cg.graphs(wrapper)[0].nodes() lists the names."));
   }
 }
 

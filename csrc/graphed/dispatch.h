@@ -20,6 +20,8 @@ class Dispatch {
 
  private:
   bool replay(const Variants& variants);
+  Gate::Inside enter_gate();
+  void run_call();
   void launch(const Variant& variant);
   void miss();
   void meet_stranger();
@@ -32,7 +34,6 @@ class Dispatch {
   void capture(const std::shared_ptr<Observation>& seen);
   std::optional<RecorderSettings> find_memory(const Observation& seen);
   void keep(const Variant& variant, const std::shared_ptr<Pool>& pool);
-  void release_dropped();
 
   const std::shared_ptr<Ledger>& ledger_;
   Site& site_;

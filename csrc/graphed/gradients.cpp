@@ -26,7 +26,8 @@ bool is_usable(const at::Tensor& gradient) {
 Gradients::Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint) {
   for (const WeakTensor& leaf : leaves) {
     if (leaf.expired()) continue;
-    const AutogradMeta& meta = meta_of(leaf);
+    const AutogradMeta& meta =
+        *torch::autograd::impl::materialize_autograd_meta(at::Tensor(leaf.lock()));
     Slot& slot = slots_.emplace_back(Slot{leaf, meta.grad_, meta.grad_.defined(), std::nullopt, 0,
                                           hook_count(meta), false, std::nullopt});
     if (!is_usable(slot.original)) continue;
@@ -72,19 +73,30 @@ bool Gradients::hold() const {
   });
 }
 
-void Gradients::before_launch(Outputs& outputs) const {
+Tensors Gradients::drop(const Outputs& outputs) const {
+  Tensors waiting;
+  waiting.reserve(slots_.size());
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (i + kPrefetchDistance < slots_.size()) {
       prefetch(meta_of(slots_[i + kPrefetchDistance].leaf).grad_.unsafeGetTensorImpl(), 64);
     }
     const Slot& slot = slots_[i];
-    at::Tensor& gradient = meta_of(slot.leaf).grad_;
-    if (!slot.changed || slot.used || !gradient.defined()) continue;
-    // Freeing hundreds of tensors is slow, so those that nobody else sees wait until the GPU is
-    // busy.
-    const bool waits =
-        slot.output && gradient.use_count() == 1 && outputs.excuse(*slot.output, gradient);
-    if (!waits) gradient.reset();
+    at::Tensor& held = meta_of(slot.leaf).grad_;
+    if (!slot.changed || slot.used || !held.defined()) continue;
+    at::Tensor gradient = std::exchange(held, {});
+    if (slot.output && gradient.use_count() == 1 && outputs.excuse(*slot.output, gradient)) {
+      waiting.push_back(std::move(gradient));
+    }
+  }
+  return waiting;
+}
+
+// The call will drop them unread, but a graph that is captured from it should find that it does.
+void Gradients::undo_drop(const Outputs& outputs) const {
+  for (const Slot& slot : slots_) {
+    if (slot.defined && slot.output && !slot.used) {
+      meta_of(slot.leaf).grad_ = outputs.lent(*slot.output);
+    }
   }
 }
 

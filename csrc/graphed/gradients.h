@@ -8,7 +8,7 @@
 
 namespace cudagraph_ext::detail {
 
-/// What a call expects of its leaves' `.grad` and what it leaves there.
+/// What a call expects of outside tensors' `.grad` and what it leaves there.
 class Gradients {
  public:
   Gradients() = default;
@@ -22,8 +22,11 @@ class Gradients {
   void rewind();
 
   [[nodiscard]] bool hold() const;
-  /// Around a launch. The first drops the gradients that the call would drop unread.
-  void before_launch(Outputs& outputs) const;
+  /// Before a launch: takes away the gradients that the call would drop unread. Those
+  /// that are returned are slow to free, and may wait until the GPU is busy.
+  [[nodiscard]] Tensors drop(const Outputs& outputs) const;
+  /// After `drop`, if there is no launch after all.
+  void undo_drop(const Outputs& outputs) const;
   void after_launch(at::TensorList outputs) const;
 
  private:

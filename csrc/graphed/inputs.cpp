@@ -55,17 +55,22 @@ std::vector<Extent> Inputs::extents(at::TensorList real) const {
 
 Tensors Inputs::stage(at::TensorList real, Footprint& footprint) {
   Tensors staged(real.size());
+  // Each counts versions by itself, as tensors in one storage may. The real ones add the counts up.
   const auto stand_in = [&](uint32_t i, c10::Storage storage, size_t bytes_in) {
-    const at::Tensor& leader = staged[aliases_[i].leader];
-    staged[i] = make_tensor(std::move(storage), Placement::of(*real[i].unsafeGetTensorImpl()),
-                            static_cast<int64_t>(bytes_in / real[i].itemsize()),
-                            real[i].is_inference(), leader.defined() ? &leader : nullptr);
+    staged[i] =
+        make_tensor(std::move(storage), Placement::of(*real[i].unsafeGetTensorImpl()),
+                    static_cast<int64_t>(bytes_in / real[i].itemsize()), real[i].is_inference());
+    set_version(*staged[i].unsafeGetTensorImpl(), version_of(*real[i].unsafeGetTensorImpl()));
   };
   for (Span& span : spans_) {
     const size_t padding = aliases_[span.leader].extent.begin % kAlignment;
-    const c10::Storage storage = allocate_storage(padding + span.bytes);
+    const at::Tensor& leader = real[span.leader];
+    const bool solid = leader.is_non_overlapping_and_dense() && leader.nbytes() == span.bytes;
+    const size_t to_original = (span.bytes + kAlignment - 1) / kAlignment * kAlignment;
+    const c10::Storage storage = allocate_storage(padding + span.bytes + (solid ? 0 : to_original));
     span.storage = storage.unsafeGetStorageImpl();
     span.address = address(storage_data(storage)) + padding;
+    span.original = solid ? 0 : span.address + to_original;
     footprint.declare({span.address, span.address + span.bytes});
     stand_in(span.leader, storage, padding);
   }
@@ -81,41 +86,70 @@ Tensors Inputs::stage(at::TensorList real, Footprint& footprint) {
       stand_in(i, staged[alias.leader].storage(), first % kAlignment + alias.extent.begin - first);
     }
   }
+  for (const at::Tensor& tensor : staged) {
+    first_versions_.push_back(version_of(*tensor.unsafeGetTensorImpl()));
+  }
+  footprint.declare_inputs(staged);
   return staged;
 }
 
 void Inputs::settle(at::TensorList staged, const Footprint& footprint, bool opaque) {
+  version_bumps_.clear();
+  for (uint32_t i = 0; i < staged.size(); ++i) {
+    const uint32_t bumps = version_of(*staged[i].unsafeGetTensorImpl()) - first_versions_[i];
+    if (bumps > 0 && aliases_[i].twin == i) version_bumps_.emplace_back(i, bumps);
+  }
   for (Span& span : spans_) {
-    span.version_bumps = version_of(*staged[span.leader].unsafeGetTensorImpl());
-    span.written = span.version_bumps > 0 || footprint.touched({span.address, 0}).written;
+    span.written = footprint.touched({span.address, 0}).written ||
+                   std::ranges::any_of(version_bumps_, [&](const auto& bumped) {
+                     return aliases_[bumped.first].leader == span.leader;
+                   });
     span.copied_back = span.written || opaque;
+  }
+}
+
+void Inputs::join(at::TensorList staged, at::TensorList real) const {
+  for (const Span& span : spans_) {
+    at::DataPtr& data =
+        staged[span.leader].storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+    void* begin = pointer(begin_of(real[span.leader]) - (span.address - address(data.get())));
+    // Both blocks stay: a launch may still be using the stand-in's.
+    using Owners = std::pair<c10::Storage, at::DataPtr>;
+    const at::Device device = data.device();
+    auto* owners = new Owners(real[span.leader].storage(), std::move(data));
+    data = at::DataPtr(
+        begin, owners, [](void* it) { delete static_cast<Owners*>(it); }, device);
   }
 }
 
 void Inputs::gather(at::TensorList real, Copies& copies) const {
   for (const Span& span : spans_) {
-    copies.push_back({pointer(begin_of(real[span.leader])), pointer(span.address), span.bytes});
+    const void* from = pointer(begin_of(real[span.leader]));
+    copies.push_back({from, pointer(span.address), span.bytes});
+    if (span.original != 0 && span.copied_back) {
+      copies.push_back({from, pointer(span.original), span.bytes});
+    }
   }
+}
+
+std::optional<Copy> Inputs::gather_one(at::TensorList real, size_t input) const {
+  const auto span = std::ranges::find(spans_, aliases_[input].leader, &Span::leader);
+  if (span == spans_.end()) return std::nullopt;
+  return Copy{pointer(begin_of(real[span->leader])), pointer(span->address), span->bytes};
 }
 
 void Inputs::scatter(at::TensorList real, Copies& copies) const {
   for (const Span& span : spans_) {
     if (!span.copied_back) continue;
-    copies.push_back({pointer(span.address), pointer(begin_of(real[span.leader])), span.bytes});
+    copies.push_back({pointer(span.address), pointer(begin_of(real[span.leader])), span.bytes,
+                      pointer(span.original)});
   }
 }
 
 void Inputs::bump_versions(at::TensorList real) const {
-  for (const Span& span : spans_) {
-    if (span.version_bumps == 0) continue;
-    // The tensors of a span may or may not share a counter, so all are read before any is set.
-    c10::SmallVector<std::pair<const c10::TensorImpl*, uint32_t>, 4> versions;
-    for (size_t i = 0; i < real.size(); ++i) {
-      const c10::TensorImpl* tensor = real[i].unsafeGetTensorImpl();
-      if (aliases_[i].leader == span.leader) versions.emplace_back(tensor, version_of(*tensor));
-    }
-    for (const auto& [tensor, version] : versions)
-      set_version(*tensor, version + span.version_bumps);
+  for (const auto& [input, bumps] : version_bumps_) {
+    const c10::TensorImpl& tensor = *real[input].unsafeGetTensorImpl();
+    set_version(tensor, version_of(tensor) + bumps);
   }
 }
 

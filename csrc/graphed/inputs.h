@@ -31,9 +31,11 @@ class Inputs {
     size_t bytes = 0;
     uintptr_t address = 0;  ///< Of the stand-in.
     const c10::StorageImpl* storage = nullptr;
+    /// If there is other memory between its elements: where a second copy lies, by which the bytes
+    /// that the call has changed are told from those that it must leave alone.
+    uintptr_t original = 0;
     bool written = false;
-    bool copied_back = false;
-    uint32_t version_bumps = 0;
+    bool copied_back = true;
   };
 
   explicit Inputs(at::TensorList real);
@@ -42,10 +44,14 @@ class Inputs {
   [[nodiscard]] std::vector<Extent> extents(at::TensorList real) const;
   /// Allocates the stand-ins, with the real ones' layout and alignment and no autograd history.
   [[nodiscard]] Tensors stage(at::TensorList real, Footprint& footprint);
+  /// Makes the stand-ins views of the real tensors, for a call that goes on without its graph.
+  void join(at::TensorList staged, at::TensorList real) const;
   /// Notes what the call did to them. An `opaque` call may have written any without a trace.
   void settle(at::TensorList staged, const Footprint& footprint, bool opaque);
 
   void gather(at::TensorList real, Copies& copies) const;
+  /// The copy of the span that holds one input, if that has elements.
+  [[nodiscard]] std::optional<Copy> gather_one(at::TensorList real, size_t input) const;
   void scatter(at::TensorList real, Copies& copies) const;
   void bump_versions(at::TensorList real) const;
 
@@ -55,6 +61,8 @@ class Inputs {
  private:
   c10::SmallVector<Alias, 4> aliases_;
   std::vector<Span> spans_;
+  std::vector<uint32_t> first_versions_;
+  std::vector<std::pair<uint32_t, uint32_t>> version_bumps_;  ///< An input, and by how much.
 };
 
 }  // namespace cudagraph_ext::detail

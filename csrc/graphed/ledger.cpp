@@ -31,6 +31,7 @@ void Ledger::raise_if_strict(const Reason& reason) const {
 }
 
 void Ledger::explain(Call& call, const Reason& reason) {
+  rules->note_fallback();
   {
     const std::lock_guard lock(mutex_);
     // A module and the segment that it then becomes find the same line.

@@ -9,6 +9,7 @@
 
 #include "../graph/graph.h"
 #include "../graph/pool.h"
+#include "../graph/wrapper_rules.h"
 #include "call.h"
 #include "graphed_options.h"
 #include "report.h"
@@ -19,7 +20,8 @@ namespace cudagraph_ext::detail {
 /// Autograd nodes share it, as they may outlive the wrapper.
 class Ledger {
  public:
-  explicit Ledger(GraphedOptions options) : options(std::move(options)) {}
+  explicit Ledger(GraphedOptions given)
+      : options(std::move(given)), rules(WrapperRules::make(name(), options.attributes)) {}
 
   /// Keeps a reason, and warns the first time that its cause comes up.
   void explain(Call& call, const Reason& reason);
@@ -43,6 +45,7 @@ class Ledger {
   [[nodiscard]] std::string subject() const { return "wrapper '" + name() + "'"; }
 
   const GraphedOptions options;
+  const std::shared_ptr<WrapperRules> rules;
   std::atomic<bool> frozen = false;
 
  private:

@@ -25,10 +25,22 @@ struct Observation {
   bool leaves_alive = false;  ///< Something that it allocated, beside its result, outlived it.
   bool needs_tape = false;
   bool reuses_weights = false;  ///< Some weight goes into several operators.
+  bool foreign = false;         ///< It ran an extension's code, so its graph needs a trial.
+  bool holds_input = false;     ///< One of its inputs is also in the watched state.
+  /// The watch knew its code beforehand, so it is sure to have changed no state.
+  bool vetted = true;
+  /// Its capture would take in other threads' calls, through side streams or the leaves' nodes.
+  bool exclusive = false;
+  std::vector<WeakTensor> used;  ///< For a trial: the outside tensors that operators used.
+
+  /// Whether a capture of it that goes wrong must be thrown away, and the call be repeated. What it
+  /// has recorded by then may be no part of the eager call.
+  [[nodiscard]] bool cannot_be_left() const { return foreign || holds_input || asked_if_capturing; }
 
   // What later calls add.
   std::atomic<size_t> bytes = 0;  ///< The size of a pool that holds it, as far as is known.
   std::atomic<bool> backward_refused = false;
+  std::atomic<bool> lends = true;  ///< No caller has held on to a gradient that was lent.
   /// What its callers do with its tape that one autograd node cannot follow, if anything.
   std::atomic<const char*> tape_cause = nullptr;
 };
@@ -56,6 +68,9 @@ struct ObservationSettings {
   /// Whether a call like it has run before, so that a change of state is no lazy set-up.
   bool warm = true;
 };
+
+/// Whether the call may be asked about CUDA. A forked child may call a wrapper on the CPU.
+bool may_use_gpu(const Call& call);
 
 /// Makes the call eagerly, under a trace.
 Verdict observe(Call& call, ObservationSettings settings);

@@ -1,6 +1,7 @@
 #include "outputs.h"
 
 #include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -56,12 +57,57 @@ Outputs::Outputs(at::TensorList tensors, size_t first_lent, at::TensorList stage
       output.kind = Kind::New;
       output.sibling = first->second;
       output.index = fresh ? buffers_.size() - 1 : tensors_[first->second].index;
-      if (i >= first_lent && made && storage.nbytes() > 0) {
-        buffers_[output.index].lent = storage;
+      if (fresh && i >= first_lent && made && storage.nbytes() > 0) {
+        if (!loan_) loan_ = std::make_unique<Loan>();
+        buffers_[output.index].lent = loan_->add(storage);
         allocations.forget(address(storage_data(storage)));
-        lends_ = true;
       }
     }
+  }
+  find_bases(tensors);
+}
+
+// A change in place may give a base a history later, and its views must then follow.
+void Outputs::find_bases(at::TensorList tensors) {
+  for (uint32_t i = 0; i < tensors_.size(); ++i) {
+    Output& output = tensors_[i];
+    if (!tensors[i].defined() || tensors[i].requires_grad() || !tensors[i].is_view()) continue;
+    const auto shares_buffer = [&](const Output& other) {
+      return other.kind == Kind::New && other.sibling == output.sibling && &other != &output;
+    };
+    const bool shared = output.kind == Kind::New && !buffers_[output.index].lent &&
+                        std::ranges::any_of(tensors_, shares_buffer);
+    const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensors[i]);
+    const at::Tensor& base = meta->get_backward_view().base_;
+    if ((!shared && output.kind != Kind::InputView) || base.requires_grad() ||
+        base.dtype() != tensors[i].dtype()) {
+      continue;
+    }
+    const auto same = std::ranges::find_if(tensors, [&](auto& it) { return it.is_same(base); });
+    output.base = {same == tensors.end() || !shared
+                       ? std::nullopt
+                       : std::optional<uint32_t>(same - tensors.begin()),
+                   Placement::of(*base.unsafeGetTensorImpl()), meta->get_creation_meta()};
+    has_views_ = true;
+  }
+}
+
+void Outputs::restore_views(Tensors& built, at::TensorList inputs) const {
+  std::unordered_map<uint32_t, at::Tensor> hidden_bases;
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    const Output& output = tensors_[i];
+    if (output.kind == Kind::Repeated) built[i] = built[output.index];
+    if (!output.base) continue;
+    at::Tensor base = output.kind == Kind::InputView ? inputs[output.index]
+                      : output.base->output          ? built[*output.base->output]
+                                                     : hidden_bases[output.index];
+    if (!base.defined()) {
+      base = hidden_bases[output.index] =
+          make_tensor(built[i].storage(), output.base->placement, output.base->placement.offset,
+                      false, &built[i]);
+    }
+    built[i] = torch::autograd::as_view(base, built[i], true, true, nullptr, nullptr,
+                                        output.base->creation);
   }
 }
 
@@ -86,9 +132,10 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
     const at::Tensor* sibling = output.sibling < built.size() ? &built[output.sibling] : nullptr;
     switch (output.kind) {
       case Kind::New:
-        built.push_back(make_tensor(
-            storages[output.index] ? storages[output.index] : buffers_[output.index].lent,
-            placement, placement.offset, output.inference, sibling));
+        built.push_back(make_tensor(storages[output.index]
+                                        ? storages[output.index]
+                                        : loan_->block(*buffers_[output.index].lent),
+                                    placement, placement.offset, output.inference, sibling));
         break;
       case Kind::Repeated:
         built.push_back(at::Tensor(built[output.index]));
@@ -117,40 +164,28 @@ Tensors Outputs::build(const Storages& storages, at::TensorList inputs) const {
         break;
     }
   }
+  if (has_views_) restore_views(built, inputs);
   return built;
 }
 
-bool Outputs::excuse(size_t output, const at::Tensor& tensor) {
-  if (tensors_[output].kind != Kind::New) return false;
-  Buffer& buffer = buffers_[tensors_[output].index];
+bool Outputs::excuse(size_t output, const at::Tensor& tensor) const {
+  const auto block = is_new(output) ? buffers_[tensors_[output].index].lent : std::nullopt;
   const bool lent =
-      buffer.lent && buffer.lent.is_alias_of(tensor.unsafeGetTensorImpl()->unsafe_storage());
-  buffer.excused += lent ? 1 : 0;
+      block && loan_->block(*block).is_alias_of(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  if (lent) loan_->excuse(*block);
   return lent;
 }
 
-void Outputs::reclaim(Pool& pool, cudaStream_t stream) {
-  for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (i + kPrefetchDistance < buffers_.size())
-      prefetch(buffers_[i + kPrefetchDistance].lent.unsafeGetStorageImpl(), 64);
-    Buffer& buffer = buffers_[i];
-    if (!buffer.lent || buffer.lent.use_count() <= 1 + std::exchange(buffer.excused, 0)) continue;
-    c10::Storage other = allocate_storage(buffer.bytes);
-    {
-      const auto turn = pool.take_turn(stream);
-      check(copy_on(stream, {buffer.address, other.mutable_data(), buffer.bytes}),
-            "move a gradient out of graph memory");
-    }
-    // Every view of the caller's follows its storage to the new address.
-    std::swap(other.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks(),
-              buffer.lent.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks());
-    buffer.lent = std::move(other);
-  }
+at::Tensor Outputs::lent(size_t index) const {
+  const Output& output = tensors_[index];
+  const auto block = is_new(index) ? buffers_[output.index].lent : std::nullopt;
+  if (!block) return {};
+  return make_tensor(loan_->block(*block), output.placement, output.placement.offset, false);
 }
 
-bool Outputs::on_loan() const {
-  return std::ranges::any_of(buffers_,
-                             [](const Buffer& it) { return it.lent && it.lent.use_count() > 1; });
+Copy Outputs::refill(size_t output, const at::Tensor& tensor) const {
+  const Buffer& buffer = buffers_[tensors_[output].index];
+  return {storage_data(tensor.storage()), const_cast<void*>(buffer.address), buffer.bytes};
 }
 
 bool Outputs::is_passed_through(size_t index) const {

@@ -1,18 +1,18 @@
 #pragma once
 
+#include <torch/csrc/autograd/variable.h>
+
+#include <memory>
 #include <vector>
 
-#include "../graph/pool.h"
 #include "../trace/tracer.h"
 #include "inputs.h"
+#include "loan.h"
 
 namespace cudagraph_ext::detail {
 
-/// How the tensors that a graph leaves reach the caller, with eager's layout and aliasing.
-///
-/// Results are copied into fresh storage. Gradients are as large as the model and are usually
-/// dropped before the next call, so they are lent instead: the caller gets the graph's own
-/// storage, and if it still holds that at the next launch, its data is moved out of the way.
+/// How the tensors that a graph leaves reach the caller, with eager's layout and aliasing. They are
+/// copied into fresh storage, but for the gradients that are lent.
 class Outputs {
  public:
   using Storages = c10::SmallVector<c10::Storage, 4>;
@@ -25,14 +25,15 @@ class Outputs {
   /// Allocates one call's storage, and appends the copies into it.
   [[nodiscard]] Storages allocate(Copies& copies) const;
   [[nodiscard]] Tensors build(const Storages& storages, at::TensorList inputs) const;
-  /// If `tensor` is in the storage lent for that output, the next `reclaim` does not count it.
-  bool excuse(size_t output, const at::Tensor& tensor);
-  /// Moves what the caller still holds of the lent storage, before a launch overwrites it.
-  void reclaim(Pool& pool, cudaStream_t stream);
+  /// If `tensor` is in the storage lent for that output, the loan's next check does not count it.
+  bool excuse(size_t output, const at::Tensor& tensor) const;
+  /// That output as the last launch left it, if it is lent.
+  [[nodiscard]] at::Tensor lent(size_t output) const;
+  /// The copy back into graph memory of a new tensor that `build` gave for this output.
+  [[nodiscard]] Copy refill(size_t output, const at::Tensor& tensor) const;
 
-  [[nodiscard]] bool lends() const { return lends_; }
-  /// Whether somebody else holds any of the lent storage.
-  [[nodiscard]] bool on_loan() const;
+  /// Null if nothing is lent.
+  [[nodiscard]] Loan* loan() const { return loan_.get(); }
   /// Whether the tensor is one of the call's own making, and not an input or an outside tensor.
   [[nodiscard]] bool is_new(size_t index) const { return tensors_[index].kind == Kind::New; }
   /// Whether it is the very tensor that the caller passed or that the model holds.
@@ -42,6 +43,13 @@ class Outputs {
  private:
   enum class Kind : uint8_t { New, Repeated, Input, InputView, Kept, KeptView, CpuConstant };
 
+  /// What autograd takes an output to be a view of, where the caller has a second way to that.
+  struct Base {
+    std::optional<uint32_t> output;  ///< If the base is an output too.
+    Placement placement;
+    torch::autograd::CreationMeta creation;
+  };
+
   struct Output {
     Kind kind = Kind::Kept;
     uint32_t index = 0;    ///< Of its buffer, its input, or the output that it repeats.
@@ -49,19 +57,23 @@ class Outputs {
     int64_t bytes_in = 0;  ///< For a view of an input, from that input's first element.
     bool inference = false;
     Placement placement;
+    std::optional<Base> base;
     at::Tensor kept;
   };
 
   struct Buffer {
     const void* address = nullptr;
     size_t bytes = 0;
-    c10::Storage lent;
-    size_t excused = 0;
+    std::optional<size_t> lent;  ///< Its block in the loan.
   };
+
+  void find_bases(at::TensorList tensors);
+  void restore_views(Tensors& built, at::TensorList inputs) const;
 
   std::vector<Output> tensors_;
   std::vector<Buffer> buffers_;
-  bool lends_ = false;
+  std::unique_ptr<Loan> loan_;
+  bool has_views_ = false;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "activations.h"
+#include "modes.h"
 #include "recorder.h"
 
 namespace cudagraph_ext::detail {
@@ -16,6 +17,16 @@ struct ForwardCall {
   std::vector<uint32_t> input_versions;
   Tape::Stamps stamps;
   std::vector<Position> positions;
+  std::shared_ptr<const Toggles> toggles;
+  uint64_t first_number = 0;  ///< Of the sequence numbers that it has taken.
+  /// The caller's tensors whose copies the tape has saved. A change through `.data` moves no
+  /// version on, and eager's backward pass would see it, so they are copied in again.
+  struct Original {
+    c10::Storage storage;
+    const void* data;
+    Copy copy;
+  };
+  std::vector<Original> originals;
 };
 
 /// A forward graph, its tape, and the backward graphs captured from that tape. They own a pool
@@ -33,15 +44,22 @@ class Pair : public std::enable_shared_from_this<Pair> {
   [[nodiscard]] bool try_take() { return !busy_.exchange(true); }
   void release() { busy_ = false; }
 
-  /// Replays the forward graph of a pair that was taken, and joins the results to autograd.
+  /// Replays the forward graph of a pair that was taken, and joins the results to autograd. Throws
+  /// StillOnLoan, and is free again, if that might overwrite a gradient.
   Tensors forward(Call& call);
   /// Throws if the caller waits for a gradient inside the tape, and keeps later calls eager.
   void refuse_inner_hooks(torch::autograd::Node& node);
-  /// One gradient for each of the tape's exits.
+  /// These two give one gradient for each of the tape's exits.
   Tensors backward(const ForwardCall& forward, at::TensorList gradients,
-                   const std::vector<bool>& needed);
+                   const Tape::Routes& routes);
+  /// For `create_graph`. `roots` gets the nodes of the differentiable results, computed again.
+  Tensors recompute(const ForwardCall& forward, at::TensorList gradients,
+                    const std::vector<bool>& needed, torch::autograd::edge_list& roots);
 
-  [[nodiscard]] const std::shared_ptr<Program>& program() const { return program_; }
+  [[nodiscard]] Tape& tape() { return *tape_; }
+  [[nodiscard]] bool lends() const { return settings_.lends; }
+  /// As `Loan::lose_track`.
+  void lose_track();
 
  private:
   class BackwardCall;
@@ -51,25 +69,29 @@ class Pair : public std::enable_shared_from_this<Pair> {
     std::shared_ptr<Program> program;
   };
 
-  void reclaim();
-
+  void keep_originals(ForwardCall& forward, at::TensorList outputs) const;
   bool replay_backward(BackwardCall& call);
   bool capture_backward(BackwardCall& call);
-  Tensors recompute(const ForwardCall& forward, at::TensorList gradients,
-                    const std::vector<bool>& needed);
+  void observe_backward(BackwardCall& call);
+  void refuse_backward(BackwardCall& call, Reason reason);
 
   // Declared so that blocks are freed before the graphs that hold the pool.
   std::shared_ptr<Program> program_;
   std::vector<Backward> backwards_;
   std::optional<Tape> tape_;
+  Births births_;
   Activations activations_;
+  std::vector<size_t> saved_inputs_;
+  std::vector<size_t> saved_outputs_;
   ModulesBySequence modules_;
   RecorderSettings settings_;
   std::shared_ptr<Observation> seen_;
   std::shared_ptr<Ledger> ledger_;
   std::shared_ptr<Call> kept_;
-  std::optional<at::ScalarType> autocast_;
+  Modes modes_ = Modes::current();
+  std::shared_ptr<Observation> backward_seen_;  ///< Only of a tape that runs the user's code.
   int captures_ = 0;
+  int observations_ = 0;
   std::atomic<bool> busy_ = true;
 };
 

@@ -1,6 +1,7 @@
 // A gradient that is itself differentiated needs a tape that leads to the caller's tensors, so
 // that one forward call is made again, eagerly, from the state in which it was first made.
 
+#include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -8,7 +9,9 @@
 
 #include <map>
 
+#include "autograd_graph.h"
 #include "pair.h"
+#include "skipping.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -56,7 +59,7 @@ class Rewind {
 }  // namespace
 
 Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
-                        const std::vector<bool>& needed) {
+                        const std::vector<bool>& needed, autograd::edge_list& roots) {
   seen_->tape_cause = "is differentiated twice (create_graph=True)";
   bool unchanged = seen_->watch->check(*kept_) == Match::Holds &&
                    program_->recording().outside.holds() && Tape::unchanged(forward.stamps) &&
@@ -80,25 +83,37 @@ Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
     input = views.try_emplace(input.unsafeGetTensorImpl(), input.view_as(input)).first->second;
   }
   const Rewind rewind(*program_, forward);
+  const uint64_t first_number = at::sequence_number::peek();
   Tensors outputs;
   {
-    const bool was_enabled = at::autocast::is_autocast_enabled(at::kCUDA);
-    const at::ScalarType old_dtype = at::autocast::get_autocast_dtype(at::kCUDA);
-    const auto restore = c10::make_scope_exit([&] {
-      at::autocast::set_autocast_enabled(at::kCUDA, was_enabled);
-      at::autocast::set_autocast_dtype(at::kCUDA, old_dtype);
-      at::autocast::clear_cache();
-    });
-    at::autocast::set_autocast_enabled(at::kCUDA, autocast_.has_value());
-    at::autocast::set_autocast_dtype(at::kCUDA, autocast_.value_or(old_dtype));
-    kept_->run_with(inputs);
+    const auto restore =
+        c10::make_scope_exit([outer = Modes::current(), in_block = casts_outlive_call()] {
+          outer.apply();
+          if (!in_block) at::autocast::clear_cache();
+        });
+    modes_.apply();
+    kept_->rules = ledger_->rules.get();
+    kept_->toggles = forward.toggles;
+    run_eagerly(*kept_, [&] { kept_->run_with(inputs); });
     outputs = kept_->take_result(*seen_->watch).tensors;
   }
 
-  autograd::edge_list roots;
   for (const size_t index : tape_->differentiable()) {
     roots.push_back(autograd::impl::gradient_edge(outputs[index]));
   }
+  // The new nodes take the place, in autograd's order, that those of an eager call would have had.
+  std::unordered_set<const autograd::Node*> starts;
+  for (const auto& [_, view] : views) {
+    view.grad_fn()->set_sequence_nr(forward.first_number);
+    starts.insert(view.grad_fn().get());
+  }
+  const uint64_t count = at::sequence_number::peek() - first_number;
+  walk(roots, [&](autograd::Node& node) {
+    const uint64_t place = node.sequence_nr() - first_number;
+    if (starts.contains(&node) || place >= count) return false;
+    node.set_sequence_nr(forward.first_number + place);
+    return true;
+  });
   autograd::edge_list ends;
   std::vector<size_t> exit_of_end;
   for (size_t i = 0; i < needed.size(); ++i) {

@@ -5,9 +5,11 @@
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
+#include <cstring>
 #include <unordered_set>
 
 #include "../graph/capture_turn.h"
+#include "../graph/fft_plans.h"
 #include "../trace/torch_compat.h"
 
 namespace cudagraph_ext::detail {
@@ -15,6 +17,14 @@ namespace {
 
 /// A launch of more nodes than this takes long enough to let other threads have the interpreter.
 constexpr size_t kLongLaunch = 32;
+
+/// Tensors that share a counter have the same one of these. Torch has no other way to ask.
+const void* identity_of(const c10::VariableVersion& counter) {
+  const void* record = nullptr;
+  static_assert(sizeof counter == sizeof record);
+  std::memcpy(static_cast<void*>(&record), &counter, sizeof record);
+  return record;
+}
 
 void mark_spent(at::TensorList outputs, const std::vector<size_t>& spent) {
   const auto node = compat::make_node<torch::autograd::Error>(
@@ -31,15 +41,18 @@ Program::~Program() {
   [[maybe_unused]] const Outputs dropped = std::move(outputs);
 }
 
-void Program::learn_versions(const Recording& recording) {
-  std::unordered_set<const void*> bumped;
-  for (const OutsideTensor& guard : recording.outside.tensors) {
+VersionBumps take_back_versions(const Outside& outside) {
+  VersionBumps bumped;
+  std::unordered_set<const void*> counted;
+  for (const OutsideTensor& guard : outside.tensors) {
     if (guard.tensor.expired()) continue;
-    const uint32_t bumps = version_of(*guard.tensor._unsafe_get_target()) - guard.version;
-    if (bumps == 0 || !bumped.insert(guard.placement.storage_data).second) continue;
-    set_version(*guard.tensor._unsafe_get_target(), guard.version);
-    version_bumps_.emplace_back(guard.tensor, bumps);
+    const c10::TensorImpl& tensor = *guard.tensor._unsafe_get_target();
+    const uint32_t bumps = version_of(tensor) - guard.version;
+    if (!counted.insert(identity_of(tensor.version_counter())).second || bumps == 0) continue;
+    set_version(tensor, guard.version);
+    bumped.emplace_back(guard.tensor, bumps);
   }
+  return bumped;
 }
 
 void Program::learn_writes(const Recording& recording) {
@@ -64,26 +77,39 @@ bool Program::entangled(at::TensorList tensors) const {
 }
 
 bool Program::alive() const {
-  return graph->captured() && !recording().pool->retired() && recording().outside.holds();
+  return graph->captured() && !recording().pool->retired() && recording().outside.holds() &&
+         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses());
 }
 
 Match Program::check(at::TensorList tensors) const {
   if (!alive() || (rnn_dropout && rnn_dropout_needs_reseeding(recording().pool->device()))) {
     return Match::Gone;
   }
-  return gradients.hold() && !entangled(tensors) ? Match::Holds : Match::Differs;
+  const bool toggled = std::ranges::any_of(inner_toggles, [](auto& it) { return it->load(); });
+  return gradients.hold() && !entangled(tensors) && !toggled ? Match::Holds : Match::Differs;
 }
 
 Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* positions) {
   Pool& pool = *recording().pool;
   const c10::cuda::CUDAGuard device(pool.device());
-  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(pool.device());
-  gradients.before_launch(outputs);
-  // Whoever holds a gradient before the first launch took it from the capture, and awaits its
-  // values.
-  if (outputs.lends() && std::exchange(launched_, true)) outputs.reclaim(pool, stream);
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(pool.device());
+  Loan* loan = outputs.loan();
+  std::unique_lock<std::mutex> lending;
+  if (loan != nullptr) {
+    lending = std::unique_lock(loan->mutex, std::try_to_lock);
+    if (!lending) throw StillOnLoan();
+  }
+  Tensors dropped = gradients.drop(outputs);
+  if (loan != nullptr) {
+    if (std::exchange(launched_, true) && !loan->is_over(stream)) {
+      gradients.undo_drop(outputs);
+      throw StillOnLoan();
+    }
+    loan->begin(stream);
+  }
 
   Copies gather(backups.begin(), backups.end());
+  gather.append(call.refills.begin(), call.refills.end());
   Copies scatter;
   inputs.gather(tensors, gather);
   inputs.scatter(tensors, scatter);
@@ -102,9 +128,17 @@ Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* 
     positions->push_back({gather[i].value, gather[i + 1].value});
   }
   inputs.bump_versions(tensors);
-  for (const auto& [tensor, bumps] : version_bumps_) {
+  for (const auto& [tensor, bumps] : version_bumps) {
     set_version(*tensor._unsafe_get_target(), version_of(*tensor._unsafe_get_target()) + bumps);
   }
+  // The call may have made a result on such a stream, so that its caller need not do this.
+  for (const c10::cuda::CUDAStream side : recording().side_streams.all()) {
+    for (const c10::Storage& storage : storages) {
+      if (storage) c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(), side);
+    }
+    if (loan != nullptr) loan->lose_track();
+  }
+  dropped.clear();
   Tensors built = outputs.build(storages, tensors);
   gradients.after_launch(built);
   built.resize(result_count);

@@ -25,8 +25,6 @@ class Signature {
 
   /// Adds each tensor's layout, alignment and place in autograd, and how they alias.
   void add_tensors(at::TensorList tensors);
-  /// Adds this thread's grad, inference and autocast modes, and torch's backend flags.
-  void add_modes();
 
   [[nodiscard]] uint64_t hash() const { return hash_; }
   [[nodiscard]] uint64_t family() const { return family_; }

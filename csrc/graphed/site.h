@@ -93,6 +93,8 @@ class Site {
   const bool segment;
   std::atomic<int64_t> replays = 0;
   std::atomic<bool> too_small = false;  ///< It was, and it has never been captured.
+  /// The calls that run eagerly are inside, and an exclusive capture closes it.
+  Gate gate;
 
   std::mutex mutex;
   std::unordered_multimap<uint64_t, std::shared_ptr<Entry>> entries;

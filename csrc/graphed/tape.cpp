@@ -1,12 +1,14 @@
 #include "tape.h"
 
+#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
 #include <unordered_map>
 
+#include "../graph/attention_seeds.h"
+#include "autograd_graph.h"
 #include "call.h"
 
 namespace cudagraph_ext::detail {
@@ -16,39 +18,22 @@ namespace autograd = torch::autograd;
 using autograd::Edge;
 using autograd::Node;
 
-/// Beyond this many uses of an input, a gradient for each would cost too much memory.
-constexpr size_t kMaxSeparateUses = 16;
-
-struct Passage : Node {
-  autograd::variable_list apply(autograd::variable_list&& gradients) override {
-    return std::move(gradients);
-  }
-};
-
 Edge make_sink(const at::Tensor& like) {
   auto sink = compat::make_node<Passage>();
   sink->add_input_metadata(like);
   return {std::move(sink), 0};
 }
 
-/// Calls `visit` once for each node behind `roots`, and goes on behind it if that returns true.
-template <class Visit>
-void walk(const autograd::edge_list& roots, Visit visit) {
-  std::unordered_set<Node*> seen;
-  std::vector<Node*> open;
-  const auto reach = [&](const autograd::edge_list& edges) {
-    for (const Edge& edge : edges) {
-      if (edge.is_valid() && seen.insert(edge.function.get()).second) {
-        open.push_back(edge.function.get());
-      }
-    }
-  };
-  reach(roots);
-  while (!open.empty()) {
-    Node* node = open.back();
-    open.pop_back();
-    if (visit(*node)) reach(node->next_edges());
-  }
+const autograd::AccumulateGrad* as_leaf(const Node* node) {
+  return dynamic_cast<const autograd::AccumulateGrad*>(node);
+}
+
+bool is_torchs_own(Node& node) {
+  const auto is_ours = [](const auto& hook) { return is_attention_seed_hook(*hook); };
+  return (std::string_view(typeid(node).name()).find("generated") != std::string_view::npos ||
+          node.name().ends_with("CopySlices") || node.name().ends_with("CopyBackwards")) &&
+         std::ranges::all_of(node.pre_hooks(), is_ours) &&
+         std::ranges::all_of(node.post_hooks(), is_ours) && node.tensor_pre_hooks().empty();
 }
 
 /// The roots that are reached from another.
@@ -128,8 +113,10 @@ void on_inner_hook(at::TensorList results, const std::function<void()>& notify) 
 }
 
 Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::TensorList staged,
-           const Outside& outside, uint64_t first_sequence_number)
-    : differentiable_(std::move(differentiable)) {
+           const Outside& outside, uint64_t first_sequence_number,
+           const std::optional<WeightCasts>& casts)
+    : differentiable_(std::move(differentiable)),
+      length_(at::sequence_number::peek() - first_sequence_number) {
   for (const size_t index : differentiable_) {
     roots_.push_back(autograd::impl::gradient_edge(outputs[index]));
     note_saved(*outputs[index].unsafeGetTensorImpl(), Saved::Source::Output, index);
@@ -137,27 +124,31 @@ Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::Tenso
   for (const Edge& edge : inner_roots(roots_)) {
     inner_outputs_.push_back(std::ranges::find(roots_, edge) - roots_.begin());
   }
-  std::unordered_map<const Node*, size_t> input_of;
   for (size_t i = 0; i < staged.size(); ++i) {
-    if (staged[i].requires_grad()) input_of.emplace(staged[i].grad_fn().get(), i);
     note_saved(*staged[i].unsafeGetTensorImpl(), Saved::Source::Input, i);
   }
-  std::unordered_set<const c10::TensorImpl*> known;
   for (const OutsideTensor& guard : outside.tensors) {
     const c10::TensorImpl& tensor = *guard.tensor._unsafe_get_target();
-    known.insert(&tensor);
     note_saved(
         tensor,
         version_of(tensor) == guard.version ? Saved::Source::Outside : Saved::Source::Written, 0);
   }
-  const auto leaf_of = [](const Node* node) {
-    return dynamic_cast<const autograd::AccumulateGrad*>(node);
-  };
+  find_exits(staged, outside, first_sequence_number, casts);
+}
 
-  std::vector<Crossing> found;
-  std::unordered_map<const Node*, size_t> uses;
+void Tape::find_exits(at::TensorList staged, const Outside& outside, uint64_t first_sequence_number,
+                      const std::optional<WeightCasts>& casts) {
+  std::unordered_map<const Node*, size_t> input_of;
+  for (size_t i = 0; i < staged.size(); ++i) {
+    if (staged[i].requires_grad()) input_of.emplace(staged[i].grad_fn().get(), i);
+  }
+  std::unordered_map<const Node*, at::Tensor> cast_of;
+  if (casts) {
+    for (const auto& [_, cast] : casts->all()) cast_of.emplace(cast.grad_fn().get(), cast);
+  }
+  std::vector<std::pair<Node*, size_t>> crossings;
   walk(roots_, [&](Node& node) {
-    if (input_of.contains(&node) || leaf_of(&node) != nullptr) return false;
+    if (input_of.contains(&node) || as_leaf(&node) != nullptr) return false;
     if (node.sequence_nr() < first_sequence_number) {
       refuse("uses a tensor that has autograd history from before the call",
              "Pass that tensor as an argument, or compute it inside the call.");
@@ -166,51 +157,69 @@ Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::Tenso
       refuse("is compiled and needs gradients",
              "Wrap the whole step, with its backward pass, instead of the compiled module.");
     }
-    plain_ &= std::string_view(typeid(node).name()).find("generated") != std::string_view::npos ||
-              node.name().ends_with("CopySlices") || node.name().ends_with("CopyBackwards");
-    plain_ &=
-        node.pre_hooks().empty() && node.post_hooks().empty() && node.tensor_pre_hooks().empty();
+    plain_ &= is_torchs_own(node);
     for (size_t i = 0; i < node.num_outputs(); ++i) {
       const Node* next = node.next_edge(i).function.get();
-      if (!input_of.contains(next) && leaf_of(next) == nullptr) continue;
-      found.push_back({&node, i, 0});
-      ++uses[next];
+      if (input_of.contains(next) || cast_of.contains(next) || as_leaf(next) != nullptr) {
+        crossings.emplace_back(&node, i);
+      }
     }
     return true;
   });
-  std::ranges::sort(found, {}, [](const Crossing& crossing) {
-    return std::pair(~crossing.from->sequence_nr(), crossing.edge);
-  });
+  std::ranges::sort(crossings, {},
+                    [](const auto& it) { return std::pair(~it.first->sequence_nr(), it.second); });
 
-  std::unordered_map<const Node*, size_t> shared_exit;
-  for (Crossing crossing : found) {
-    const Node* next = crossing.from->next_edge(crossing.edge).function.get();
-    const auto* leaf = leaf_of(next);
-    if (leaf != nullptr && !known.contains(leaf->variable.unsafeGetTensorImpl())) {
+  std::unordered_set<const c10::TensorImpl*> known;
+  for (const OutsideTensor& guard : outside.tensors)
+    known.insert(guard.tensor._unsafe_get_target());
+  std::unordered_map<const Node*, size_t> first_to;
+  std::unordered_map<const Node*, size_t> past_cast;  ///< By a leaf's node.
+  for (size_t i = 0; i < crossings.size(); ++i) {
+    Exit& exit = exits_.emplace_back();
+    std::tie(exit.from, exit.edge) = crossings[i];
+    const Edge& edge = exit.from->next_edge(exit.edge);
+    const Node* next = edge.function.get();
+    exit.first = first_to.try_emplace(next, i).first->second;
+    if (const auto input = input_of.find(next); input != input_of.end()) {
+      exit.input = input->second;
+      exit.sink = make_sink(staged[input->second]);
+      continue;
+    }
+    const auto cast = cast_of.find(next);
+    const at::Tensor& leaf =
+        as_leaf(cast == cast_of.end() ? next : next->next_edge(0).function.get())->variable;
+    if (!known.contains(leaf.unsafeGetTensorImpl())) {
       refuse("makes a new tensor that requires gradients",
              "Make it outside the call, as a parameter or an argument.");
     }
-    const bool separate = leaf == nullptr && uses[next] <= kMaxSeparateUses;
-    crossing.exit =
-        separate ? exits_.size() : shared_exit.emplace(next, exits_.size()).first->second;
-    if (crossing.exit == exits_.size() && leaf != nullptr) {
-      exits_.push_back(
-          {{}, WeakTensor(leaf->variable.getIntrusivePtr()), make_sink(leaf->variable)});
-    } else if (crossing.exit == exits_.size()) {
-      exits_.push_back({input_of[next], {}, make_sink(staged[input_of[next]])});
+    exit.leaf = WeakTensor(leaf.getIntrusivePtr());
+    exit.sink = make_sink(cast == cast_of.end() ? leaf : cast->second);
+    if (cast != cast_of.end()) {
+      if (exit.first == i) {
+        exit.cast = casts_->size();
+        casts_->push_back({*exit.leaf, cast->second.scalar_type()});
+        cast_nodes_.push_back(edge);
+      }
+      exit.cast = exits_[exit.first].cast;
+      (*casts_)[*exit.cast].uses.push_back(i);
+    } else if (cast_of.contains(exit.from)) {
+      const size_t index = past_cast[next] = *exits_[first_to.at(exit.from)].cast;
+      (*casts_)[index].exit = i;
+    } else if (const auto earlier = past_cast.find(next); earlier != past_cast.end()) {
+      (*casts_)[earlier->second].later.push_back(i);
     }
-    crossings_.push_back(crossing);
   }
 }
 
 void Tape::note_saved(const c10::TensorImpl& tensor, Saved::Source source, size_t index) {
   if (!tensor.version_counter().enabled()) return;
-  saved_.push_back({tensor.version_counter(), version_of(tensor), source, index});
+  saved_.push_back({tensor.version_counter(), version_of(tensor), source, index,
+                    tensor.unsafe_storage().getWeakStorageImpl()});
 }
 
 void Tape::cut(at::TensorList staged) {
-  for (const Crossing& crossing : std::exchange(crossings_, {})) {
-    crossing.from->next_edges()[crossing.edge] = exits_[crossing.exit].sink;
+  for (const Exit& exit : exits_) {
+    if (!exit.cast) redirect(*exit.from, exit.edge, exit.sink);
   }
   // A saved stand-in would keep its real input's history alive, and with it a leaf's node that
   // was made on the capture stream.
@@ -221,6 +230,14 @@ void Tape::cut(at::TensorList staged) {
 
 void Tape::forget_unsaved() {
   std::erase_if(saved_, [](const Saved& saved) { return saved.counter.unique(); });
+}
+
+std::vector<size_t> Tape::saved(Saved::Source source) const {
+  std::vector<size_t> indices;
+  for (const Saved& saved : saved_) {
+    if (saved.source == source && !saved.storage.expired()) indices.push_back(saved.index);
+  }
+  return indices;
 }
 
 Tape::Stamps Tape::stamp(at::TensorList inputs, at::TensorList outputs) const {
@@ -243,8 +260,7 @@ bool Tape::unchanged(const Stamps& stamps) {
   return std::ranges::all_of(stamps, [](const auto& stamp) { return drift(stamp) == 0; });
 }
 
-Tensors Tape::run(at::TensorList gradients, const std::vector<bool>& needed,
-                  const Stamps& stamps) const {
+Tensors Tape::run(at::TensorList gradients, const Routes& routes, const Stamps& stamps) {
   // The tape remembers the versions of its capture, and every optimizer step has moved them on.
   // For the length of the pass they count from there. Counters may repeat, so all are read first.
   std::vector<std::tuple<c10::VariableVersion, uint32_t, uint32_t>> shifts;
@@ -259,29 +275,36 @@ Tensors Tape::run(at::TensorList gradients, const std::vector<bool>& needed,
 
   autograd::edge_list ends;
   for (size_t i = 0; i < exits_.size(); ++i) {
-    if (needed[i]) ends.push_back(exits_[i].sink);
+    const Exit& exit = exits_[i];
+    redirect(*exit.from, exit.edge,
+             routes[i] == Route::Inside  ? cast_nodes_[*exit.cast]
+             : routes[i] == Route::First ? exits_[exit.first].sink
+                                         : exit.sink);
+    if (routes[i] == Route::Own) ends.push_back(exit.sink);
   }
   Tensors found = differentiate(roots_, gradients, ends, false);
   Tensors all(exits_.size());
   for (size_t i = 0, next = 0; i < exits_.size(); ++i) {
-    if (needed[i]) all[i] = std::move(found[next++]);
+    if (routes[i] == Route::Own) all[i] = std::move(found[next++]);
   }
   return all;
 }
 
-Tensors differentiate(const autograd::edge_list& roots, at::TensorList gradients,
-                      const autograd::edge_list& ends, bool create_graph) {
-  autograd::edge_list given_roots;
-  autograd::variable_list given;
-  for (size_t i = 0; i < roots.size(); ++i) {
-    if (!gradients[i].defined()) continue;
-    given_roots.push_back(roots[i]);
-    given.push_back(gradients[i]);
+const std::vector<bool>& Tape::unreached(const std::vector<bool>& outputs) {
+  const auto [known, fresh] = unreached_.try_emplace(outputs);
+  if (!fresh) return known->second;
+  autograd::edge_list roots;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i]) roots.push_back(roots_[i]);
   }
-  if (given.empty() || ends.empty()) return Tensors(ends.size());
-  auto found = autograd::Engine::get_default_engine().execute(given_roots, given, true,
-                                                              create_graph, false, ends);
-  return {std::make_move_iterator(found.begin()), std::make_move_iterator(found.end())};
+  std::unordered_set<const Node*> reached;
+  walk(roots, [&](const Node& node) { return reached.insert(&node).second; });
+  // A cast's uses come before it, and the last pass may have led them past it.
+  for (const Exit& exit : exits_) {
+    known->second.push_back(!reached.contains(exit.from));
+    if (exit.cast && !known->second.back()) reached.insert(cast_nodes_[*exit.cast].function.get());
+  }
+  return known->second;
 }
 
 }  // namespace cudagraph_ext::detail

@@ -10,7 +10,10 @@
 #include <algorithm>
 
 #include "../graph/options.h"
+#include "../trace/regions.h"
 #include "dispatch.h"
+#include "modes.h"
+#include "skipping.h"
 
 namespace cudagraph_ext {
 
@@ -39,10 +42,14 @@ bool has_tangent(const at::Tensor& tensor) {
 }
 
 /// Why this call must be left to whatever else is going on, if it must.
-const char* why_aside(const Call& call) {
+const char* why_aside(const Call& call, bool is_segment) {
   if (call.aside != nullptr) return call.aside;
   if (!current_options().enable_cuda_graphs) return "It stepped aside: enable_cuda_graphs is off.";
-  if (Tracer::current() != nullptr) return kNestedNote;
+  const WrapperRules* skipping = skipping_rules();
+  if (Tracer::current() != nullptr ||
+      (skipping != nullptr && (skipping != call.rules || !is_segment))) {
+    return kNestedNote;
+  }
   constexpr c10::DispatchKeySet kTransforms{c10::DispatchKey::Python, c10::DispatchKey::PreDispatch,
                                             c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                             c10::DispatchKey::Functionalize,
@@ -85,27 +92,32 @@ void Wrapper::call(Call& call) {
 }
 
 void Wrapper::call_segment(Site& site, Call& call) {
-  const char* aside = why_aside(call);
-  // A forked child may call a wrapper on the CPU, and must not touch CUDA.
-  if (aside == nullptr &&
-      (call.inputs.empty() || std::ranges::any_of(call.inputs, &at::Tensor::is_cuda))) {
+  call.rules = ledger_->rules.get();
+  call.toggles = call.rules->toggles();
+  const char* aside = why_aside(call, site.segment);
+  if (aside == nullptr && may_use_gpu(call)) {
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     call.signature.add(stream.device_index());
     if (is_capturing(stream)) aside = kNestedNote;
+    // A graph's kernels run in the context in which they were captured.
+    if (is_green(stream)) aside = "It stepped aside on the stream of a green context.";
   }
   if (aside != nullptr) [[unlikely]] {
-    if (!site.segment) ledger_->note(aside);
-    return call.run();
+    if (site.segment) return call.run();
+    ledger_->note(aside);
+    if (Tracer* tracer = Tracer::current()) tracer->note_inner_toggles(call.rules->toggled());
+    return run_eagerly(call);
   }
   if (call.refusal) [[unlikely]] {
     call.refusal->module = site.module;
     ledger_->explain(call, *call.refusal);
     ledger_->raise_if_strict(*call.refusal);
-    call.run_segments();
+    run_in_segments(call);
     return;
   }
   call.signature.add_tensors(call.inputs);
-  call.signature.add_modes();
+  Modes::current().add_to(call.signature);
+  call.signature.add(current_region());  // Its nodes have that name.
   Dispatch dispatch(ledger_, site, call);
   dispatch.run();
   if (dispatch.replayed()) {

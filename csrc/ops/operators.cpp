@@ -1,4 +1,4 @@
-// torch.ops.cudagraph_ext: graphs made by hand, addressed by name.
+// torch.ops.cudagraph_ext: graphs and wrappers, addressed by name.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/ObservedOperators.h>
@@ -13,6 +13,7 @@
 #include "../graph/ports.h"
 #include "../graph/registry.h"
 #include "../graph/spelling.h"
+#include "../graph/wrapper_rules.h"
 #include "../trace/regions.h"
 
 namespace cudagraph_ext::detail {
@@ -121,7 +122,7 @@ TensorVector run(const std::string& name, TensorVector inputs) {
   check_inputs(name, ports->inputs, inputs);
   const c10::NoGradGuard no_grad;
   const c10::cuda::CUDAGuard guard(graph->device());
-  cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   if (is_capturing(stream)) {
     throw CaptureError("graph " + in_quotes(name) + ": cannot run inside a capture");
   }
@@ -129,33 +130,41 @@ TensorVector run(const std::string& name, TensorVector inputs) {
 
   const std::lock_guard lock(ports->mutex);
   // The last run may still be reading the inputs on another stream.
-  pool->take_turn(stream).unlock();
+  pool->take_turn(stream);
   copy_in(ports->inputs, std::move(inputs));
   graph->replay();
   TensorVector outputs;
   outputs.reserve(ports->outputs.size());
   for (const at::Tensor& output : ports->outputs) outputs.push_back(output.clone());
+  pool->take_turn(stream);
   return outputs;
 }
 
-NodeSelection select(const std::string& name, const Text& op, const Text& module,
-                     const Text& region, const Text& kernel) {
-  return Registry::get(name)->nodes(
-      {.op = op, .module = module, .region = region, .kernel = kernel});
+NodeFilter filter_of(const Text& op, const Text& module, const Text& region, const Text& kernel) {
+  return {.op = op, .module = module, .region = region, .kernel = kernel};
 }
 
 int64_t set_enabled(const std::string& name, bool enabled, const Text& op, const Text& module,
                     const Text& region, const Text& kernel) {
-  const NodeSelection nodes = select(name, op, module, region, kernel);
+  NodeFilter filter = filter_of(op, module, region, kernel);
+  if (const auto rules = WrapperRules::find(name)) {
+    return static_cast<int64_t>(
+        rules->set_enabled(Selector::make(std::move(filter)), enabled, false, nullptr));
+  }
+  const NodeSelection nodes = Registry::get(name)->nodes(std::move(filter));
   nodes.set_enabled(enabled);
   return static_cast<int64_t>(nodes.size());
 }
 
 c10::List<bool> enabled(const std::string& name, const Text& op, const Text& module,
                         const Text& region, const Text& kernel) {
+  const auto rules = WrapperRules::find(name);
   c10::List<bool> states;
-  for (const Node& node : select(name, op, module, region, kernel))
-    states.push_back(node.enabled());
+  for (const auto& graph : rules ? rules->graphs() : std::vector{Registry::get(name)}) {
+    for (const Node& node : graph->nodes(filter_of(op, module, region, kernel))) {
+      states.push_back(node.enabled());
+    }
+  }
   return states;
 }
 
@@ -175,7 +184,11 @@ template <class Value, KernelNodeAttribute (*make)(Value)>
 int64_t set(const std::string& name, Value value, const Text& op, const Text& module,
             const Text& region, const Text& kernel) {
   const KernelNodeAttribute attribute = make(value);
-  return static_cast<int64_t>(select(name, op, module, region, kernel).set_attribute(attribute));
+  NodeFilter filter = filter_of(op, module, region, kernel);
+  const auto rules = WrapperRules::find(name);
+  return static_cast<int64_t>(
+      rules ? rules->set_attribute({Selector::make(std::move(filter)), attribute}, nullptr)
+            : Registry::get(name)->nodes(std::move(filter)).set_attribute(attribute));
 }
 
 bool optimize(const std::string& name) { return Registry::get(name)->optimize(); }

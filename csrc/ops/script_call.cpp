@@ -81,6 +81,8 @@ class ScriptCall final : public Call {
     return std::move(flat.tensors);
   }
 
+  Tensors peek_result() override { return Flattened(result).tensors; }
+
   std::shared_ptr<Watch> watch() override {
     const auto objects_of = [](Call& call) -> c10::ArrayRef<c10::ivalue::Object*> {
       return static_cast<ScriptCall&>(call.door()).remainder_.objects;

@@ -183,6 +183,8 @@ class ScriptFollower final : public Follower {
   /// Its attributes are watched, and `first_side_effect` finds every way out of TorchScript.
   bool is_self_contained() override { return root_.isGraphFunction(); }
 
+  [[nodiscard]] bool is_native() const override { return !root_.isGraphFunction(); }
+
   /// A frame names only the last step to its module, "3" for "layers.3", so the rest is looked up
   /// at the place of the call.
   std::string module() override {

@@ -68,9 +68,10 @@ class GraphedModule : public detail::WrapperHandle {
   torch::jit::Module module_;
 };
 
-/// Runs any callable on tensors as CUDA graphs. A replay does not call it, so its work must depend
-/// on tensors alone: call `reset` after changing anything else that it reads, such as which tensor
-/// a variable refers to.
+/// Runs any callable on tensors as CUDA graphs. Nothing can look into a C++ callable, so its
+/// contract is that its work depends on its tensors alone: a replay does not call it, and a capture
+/// calls it again to try the graph. Call `reset` after changing anything else that it reads, such
+/// as which tensor a variable refers to.
 class GraphedFunction : public detail::WrapperHandle {
  public:
   using Callable = std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)>;

@@ -24,6 +24,13 @@ class RangeMap {
     pieces_.emplace(range.begin, Piece{range.end, value});
   }
 
+  /// Null if the address has no value.
+  [[nodiscard]] const Value* find(uintptr_t address) const {
+    auto after = pieces_.upper_bound(address);
+    if (after == pieces_.begin() || (--after)->second.end <= address) return nullptr;
+    return &after->second.value;
+  }
+
   /// Calls `visitor` with each value inside `range`. A change to it stays inside `range`.
   void visit(const Access& range, const auto& visitor) {
     if (range.begin >= range.end || pieces_.empty()) return;

@@ -5,7 +5,8 @@
 
 #include <cstddef>
 
-#include "../trace/footprint.h"
+#include "../graph/capture_turn.h"
+#include "../trace/tracer.h"
 #include "bind_graph.h"
 #include "python_call.h"
 #include "python_follower.h"
@@ -112,6 +113,31 @@ py::tuple explain(const Wrapper& wrapper) {
                         report.str());
 }
 
+/// The cause, if a call of this object by native code would be one.
+std::optional<std::string> objection_to_unseen_call(py::handle callable) {
+  const auto call = NativeCall::of(callable.ptr(), nullptr);
+  if (!call) return std::nullopt;
+  const std::string name = call->name();
+  const NativeRole role = call->role(name);
+  const bool launches = role == NativeRole::Launches || role == NativeRole::Extension;
+  if (role == NativeRole::Pure || role == NativeRole::GetsAttribute ||
+      (kHasCallEvents && launches)) {
+    return std::nullopt;
+  }
+  return objection_to(role, name).cause;
+}
+
+/// A block in which no wrapper captures on another thread.
+struct BetweenCaptures {
+  void enter() {
+    const Tracer* tracer = Tracer::current();
+    const bool own = CaptureTurn::is_this_threads() || (tracer != nullptr && tracer->captures());
+    if (!own) inside = device_gate().enter();
+  }
+
+  Gate::Inside inside;
+};
+
 }  // namespace
 
 Callee& to_callee(py::handle object) {
@@ -132,11 +158,20 @@ void bind_wrapper(py::module_& module) {
   module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
   module.def("_is_too_small", ask_segment<Wrapper::is_too_small>);
   module.def("_has_replayed", ask_segment<Wrapper::has_replayed>);
+  module.attr("_HAS_CALL_EVENTS") = kHasCallEvents;
+  module.def("_native_class_name", [](const py::type& type) {
+    return native_class_name(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  });
+  module.def("_objection_to_unseen_call", objection_to_unseen_call);
+  py::class_<BetweenCaptures>(module, "_BetweenCaptures")
+      .def(py::init())
+      .def("__enter__", &BetweenCaptures::enter, py::call_guard<py::gil_scoped_release>())
+      .def("__exit__", [](BetweenCaptures& self, const py::args&) { self.inside.reset(); });
   frontend_factory() = [] {
     const py::gil_scoped_acquire gil;
     // Torch puts off seeding until Python first uses the GPU, and cannot seed during a capture.
     py::module_::import("torch.cuda").attr("init")();
-    return std::make_unique<PythonFollower>(py::handle(Py_None));
+    return std::make_unique<PythonFollower>(py::handle(Py_None), PythonFollower::Purpose::Name);
   };
 }
 

@@ -13,7 +13,7 @@ namespace cudagraph_ext::detail {
 enum class Role : uint8_t {
   None,
   ModuleCall,
-  AsksIfCapturing,
+  OptimizerStep,
   Checkpoint,
   CompiledCall,
   Compiler,
@@ -31,16 +31,23 @@ Role role_of(PyCodeObject* code);
 /// Why a replay could not stand in for code of this role, if it could not.
 std::optional<Reason> objection_to(Role role);
 
-/// Why a replay could not stand in for a call of this built-in function, if it could not.
-/// Checkpointing saves and restores generators in a way that a graph repeats.
-std::optional<Reason> objection_to(PyObject* builtin, bool checkpointing);
+/// Whose code it is.
+enum class Author : uint8_t {
+  User,       ///< Or any library but these.
+  Python,     ///< Its standard library.
+  Torch,      ///< A part that offers torch's native state to users, as `torch.cuda` does.
+  TorchCore,  ///< A part that uses native functions only to run operators.
+  Compiler,   ///< Dynamo, Inductor, Triton, or this package.
+};
 
-/// Whether this built-in function is torch's, or one of Python's that knows nothing of the world
-/// outside the process, such as the clock or a file.
-bool is_self_contained_call(PyObject* builtin);
+Author author_of(PyCodeObject* code);
+inline bool is_library(PyCodeObject* code) { return author_of(code) != Author::User; }
 
-/// Whether the code is in torch, in this package or in Python's own library.
-bool is_library(PyCodeObject* code);
+/// Both borrowed: the frame holds them.
+PyCodeObject* code_of(PyFrameObject* frame);
+PyFrameObject* caller_of(PyFrameObject* frame);
+/// Null if the frame has no such variable.
+py::object local_of(PyFrameObject* frame, const char* name);
 
 std::string_view utf8(PyObject* text);
 

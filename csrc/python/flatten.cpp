@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "code_roles.h"
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -18,14 +20,13 @@ Nature nature_of(PyObject* value) {
   return static_cast<Nature>(classify(py::type::handle_of(value)).cast<int>());
 }
 
-/// A stand-in would lack them. Torch's and Hugging Face's own marks start with an underscore.
+/// A stand-in would lack them. Dynamo marks the tensors that it sees, for itself alone.
 bool has_attributes(PyObject* tensor) {
   PyObject* const* attributes = _PyObject_GetDictPtr(tensor);
   if (attributes == nullptr || *attributes == nullptr) return false;
   PyObject* key = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(*attributes, &at, &key, nullptr) != 0;) {
-    if (PyUnicode_Check(key) && PyUnicode_GET_LENGTH(key) > 0 && PyUnicode_READ_CHAR(key, 0) != '_')
-      return true;
+    if (!PyUnicode_Check(key) || !utf8(key).starts_with("_dynamo_")) return true;
   }
   return false;
 }

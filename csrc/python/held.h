@@ -42,10 +42,15 @@ class Held {
   std::shared_ptr<Set> owner_;
 };
 
-/// A name of one of the package's modules. It is never released.
-inline py::handle package_name(const char* module, const char* name) {
+/// A name of one of the package's modules.
+inline py::object owned_name(const char* module, const char* name) {
   const std::string path = std::string("torch_cudagraph_ext.") + module;
-  return py::object(py::module_::import(path.c_str()).attr(name)).release();
+  return py::module_::import(path.c_str()).attr(name);
+}
+
+/// The same for a static variable: it is never released.
+inline py::handle package_name(const char* module, const char* name) {
+  return owned_name(module, name).release();
 }
 
 /// Takes over the new reference that a C API call returned, or throws its error.

@@ -120,7 +120,29 @@ std::shared_ptr<Watch> PythonCall::watch() {
 
 std::unique_ptr<Follower> PythonCall::follow() {
   const py::gil_scoped_acquire gil;
-  return std::make_unique<PythonFollower>(callee().site);
+  return std::make_unique<PythonFollower>(callee().site, PythonFollower::Purpose::Judge);
+}
+
+std::unique_ptr<Follower> PythonCall::follow_names() {
+  const py::gil_scoped_acquire gil;
+  return std::make_unique<PythonFollower>(callee().site, PythonFollower::Purpose::Name);
+}
+
+bool PythonCall::is_interrupt(const std::exception& error) {
+  const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+  return raised != nullptr && !raised->matches(PyExc_Exception);
+}
+
+Tensors PythonCall::peek_result() {
+  const py::gil_scoped_acquire gil;
+  Tensors tensors;
+  Signature unused;
+  Objects others;
+  try {
+    Flattener(tensors, unused, others).add(result.ptr());
+  } catch (const Refusal&) {  // It is too large to search further.
+  }
+  return tensors;
 }
 
 // Torch does not export the class of Python's hooks, so it is known by its name.

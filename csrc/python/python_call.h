@@ -15,8 +15,11 @@ class PythonCall : public CallWithObjects {
   bool changed_arguments() override;
   Result take_result(Watch& watch) override;
   Tensors result_tensors(Watch& watch) override;
+  Tensors peek_result() override;
   std::shared_ptr<Watch> watch() override;
   std::unique_ptr<Follower> follow() override;
+  std::unique_ptr<Follower> follow_names() override;
+  bool is_interrupt(const std::exception& error) override;
   std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook& hook) override;
   void collect() override;
   void warn(const std::string& message) override;

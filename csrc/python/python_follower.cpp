@@ -4,31 +4,20 @@
 
 #include <algorithm>
 
+#include "../graphed/skipping.h"
+#include "../trace/tracer.h"
 #include "python_watch.h"
 
 namespace cudagraph_ext::detail {
 namespace {
 
 bool is_module(PyObject* object) {
-  static const py::handle type = package_name("_code", "Module");
+  static const py::handle type = package_name("_segments", "Module");
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
 PyObject* dict_of(PyObject* module) {
   return owned(PyObject_GenericGetDict(module, nullptr)).ptr();
-}
-
-/// Both borrowed: the frame holds them.
-PyCodeObject* code_of(PyFrameObject* frame) {
-  PyCodeObject* code = PyFrame_GetCode(frame);
-  Py_DECREF(code);
-  return code;
-}
-
-PyFrameObject* caller_of(PyFrameObject* frame) {
-  PyFrameObject* caller = PyFrame_GetBack(frame);
-  Py_XDECREF(caller);
-  return caller;
 }
 
 py::object attribute(PyFrameObject* frame, const char* name) {
@@ -38,16 +27,14 @@ py::object attribute(PyFrameObject* frame, const char* name) {
 /// The module whose method this is, or null.
 py::object module_of(PyFrameObject* frame) {
   if (code_of(frame)->co_argcount == 0) return {};
-  const auto self = py::reinterpret_steal<py::object>(
-      PyMapping_GetItemString(attribute(frame, "f_locals").ptr(), "self"));
-  PyErr_Clear();
+  const py::object self = local_of(frame, "self");
   return self && is_module(self.ptr()) ? self : py::object();
 }
 
 }  // namespace
 
-PythonFollower::PythonFollower(py::handle site)
-    : for_wrapper_(!site.is_none()), self_contained_(for_wrapper_) {
+PythonFollower::PythonFollower(py::handle site, Purpose purpose)
+    : judges_(purpose == Purpose::Judge), self_contained_(judges_) {
   const py::gil_scoped_acquire gil;
   // The first uses of these import, which must not happen in the hook.
   is_module(Py_None);
@@ -55,16 +42,18 @@ PythonFollower::PythonFollower(py::handle site)
   auto found = std::make_unique<Findings>();
   found->site = borrowed(site.ptr());
   found->self = py::capsule(this);
-  found->root = for_wrapper_ ? py::object(site.attr("module")) : py::none();
-  if (for_wrapper_) {
-    prefix_ = site.attr("prefix").cast<std::string>();
+  found->root = site.is_none() ? py::none() : py::object(site.attr("module"));
+  if (!site.is_none()) prefix_ = site.attr("prefix").cast<std::string>();
+  found->call_events.emplace(before_native, after_native);
+  if (judges_) {
     known_uncompiled_ = site.attr("knowledge").attr("is_uncompiled")().cast<bool>();
+    only_rank_ = owned_name("_objections", "is_only_rank")().cast<bool>();
     found->token = site.attr("knowledge").attr("begin")();
   }
   found_ = std::move(found);
   if (!found_->root.is_none()) name_tree(found_->root.ptr(), prefix_);
   // Finalizers and the collector's callbacks would pass for the call's own code.
-  paused_collector_ = for_wrapper_ && PyGC_Disable() != 0;
+  paused_collector_ = judges_ && PyGC_Disable() != 0;
   hook();
 }
 
@@ -72,6 +61,7 @@ PythonFollower::~PythonFollower() {
   const py::gil_scoped_acquire gil;
   if (!finished_) unhook();
   resume_collector();
+  scopes_.clear();
   found_.reset();
 }
 
@@ -90,13 +80,13 @@ void PythonFollower::unhook() {
 }
 
 void PythonFollower::enter_backward() {
-  if (!for_wrapper_ || disturbed_ || std::this_thread::get_id() == origin_) return;
+  if (!judges_ || disturbed_ || std::this_thread::get_id() == origin_) return;
   const py::gil_scoped_acquire gil;
   hook();
 }
 
 void PythonFollower::leave_backward() {
-  if (!for_wrapper_ || std::this_thread::get_id() == origin_) return;
+  if (!judges_ || std::this_thread::get_id() == origin_) return;
   const py::gil_scoped_acquire gil;
   unhook();
 }
@@ -116,13 +106,20 @@ void PythonFollower::finish() {
   const py::gil_scoped_acquire gil;
   unhook();
   resume_collector();
-  const py::tuple verdict = found_->site.attr("learn")(
-      found_->token, found_->code, found_->wide_types, found_->children, compiled_);
+  found_->call_events.reset();
+  if (!judges_) return;
+  const auto objection = closing_objection();
+  const py::object followed = owned_name("_knowledge", "Followed")(
+      found_->code, found_->wide_types, found_->in_operators, found_->receivers, compiled_,
+      hashed_input_, warned_, objected_);
+  const py::tuple verdict = found_->site.attr("learn")(found_->token, followed, found_->children);
   found_new_code_ = verdict[0].cast<bool>();
+  found_->receivers.clear();  // One that the call made must be gone before its state is watched.
   {
     const std::lock_guard lock(mutex_);
     scopes_.clear();
   }
+  if (objection) object(*objection);
   if (!verdict[1].is_none()) object(to_reason(verdict[1]));
 }
 
@@ -132,7 +129,7 @@ std::string PythonFollower::module() {
 }
 
 std::string PythonFollower::location() {
-  if (!for_wrapper_ || finished_) return {};
+  if (!judges_ || finished_) return {};
   const py::gil_scoped_acquire gil;
   for (PyFrameObject* frame = PyEval_GetFrame(); frame != nullptr; frame = caller_of(frame)) {
     if (is_library(code_of(frame))) continue;
@@ -143,34 +140,47 @@ std::string PythonFollower::location() {
 
 void PythonFollower::object(Reason reason) {
   if (!on_objection) return;
+  objected_ = true;
   // Ending a capture waits for locks whose holders may be waiting for the GIL.
   unlocked([&] { on_objection(std::move(reason)); });
 }
 
+bool PythonFollower::in_machinery() const {
+  return std::this_thread::get_id() == origin_ && !scopes_.empty() &&
+         scopes_.back().role == Role::Machinery;
+}
+
 int PythonFollower::on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument) {
   auto& follower = *static_cast<PythonFollower*>(PyCapsule_GetPointer(self, nullptr));
-  const bool at_origin = std::this_thread::get_id() == follower.origin_;
-  auto& scopes = follower.scopes_;
-  const bool in_machinery = at_origin && !scopes.empty() && scopes.back().role == Role::Machinery;
   try {
-    if (what == PyTrace_RETURN && at_origin && !scopes.empty() && scopes.back().frame == frame) {
-      const std::lock_guard lock(follower.mutex_);
-      scopes.pop_back();
-    } else if (what == PyTrace_CALL &&
-               (!in_machinery || role_of(code_of(frame)) == Role::Compiler)) {
-      follower.on_call(frame);
-    } else if (what == PyTrace_C_CALL && !in_machinery && follower.for_wrapper_) {
-      if (follower.self_contained_ && !is_self_contained_call(argument)) {
-        follower.self_contained_ = false;
+    if (what == PyTrace_RETURN) {
+      follower.on_return(frame);
+    } else if (what == PyTrace_CALL) {
+      if (!follower.in_machinery() || role_of(code_of(frame)) == Role::Compiler) {
+        follower.on_call(frame);
       }
-      if (auto reason = objection_to(argument, follower.checkpointing_)) {
-        follower.object(*std::move(reason));
-      }
+    } else if (!kHasCallEvents && what == PyTrace_C_CALL) {
+      return before_native(argument, nullptr) ? 0 : -1;
+    } else if (!kHasCallEvents) {
+      after_native();
     }
   } catch (const std::exception&) {
     follower.disturbed_ = true;  // The user's code must not fail for our sake.
   }
   return 0;
+}
+
+void PythonFollower::on_return(PyFrameObject* frame) {
+  close_native(frame);
+  if (std::this_thread::get_id() != origin_ || scopes_.empty() || scopes_.back().frame != frame) {
+    return;
+  }
+  const py::object on_return = std::move(scopes_.back().on_return);
+  {
+    const std::lock_guard lock(mutex_);
+    scopes_.pop_back();
+  }
+  if (on_return) on_return();
 }
 
 void PythonFollower::on_call(PyFrameObject* frame) {
@@ -181,7 +191,8 @@ void PythonFollower::on_call(PyFrameObject* frame) {
     found_->code.append(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
                                        attribute(frame, "f_globals")));
   }
-  ran_code_ = true;
+  ++functions_run_;
+  if (judges_ && Tracer::in_operator() && !is_library(code)) note_callback(frame);
   const bool at_origin = std::this_thread::get_id() == origin_;
   // A method that is not `forward`, such as `model.encode`, is the root of the names below it.
   if (at_origin && scopes_.empty() && found_->root.is_none() && known->second != Role::ModuleCall) {
@@ -191,11 +202,8 @@ void PythonFollower::on_call(PyFrameObject* frame) {
     case Role::ModuleCall:
       if (at_origin) enter_module(frame);
       break;
-    case Role::AsksIfCapturing:
-      // An optimizer asks only in order to check itself.
-      asked_ |=
-          caller_of(frame) == nullptr ||
-          utf8(code_of(caller_of(frame))->co_filename).find("torch/optim/") == std::string::npos;
+    case Role::OptimizerStep:
+      if (at_origin && skips_everything()) enter_optimizer(frame);
       break;
     case Role::Checkpoint:
       checkpointing_ = true;
@@ -217,16 +225,35 @@ void PythonFollower::on_call(PyFrameObject* frame) {
     case Role::Fsdp:
       aside_ = "It stepped aside: FSDP gathers and frees the weights in every call.";
       break;
-
     case Role::ComputesNames:
-      for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
-        found_->wide_types.add(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
-                                              py::type::handle_of(local)));
-      }
+      note_locals(frame);
       break;
     default:
       if (auto reason = objection_to(known->second)) object(*std::move(reason));
   }
+}
+
+void PythonFollower::note_locals(PyFrameObject* frame) {
+  const py::handle code(reinterpret_cast<PyObject*>(code_of(frame)));
+  for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
+    found_->wide_types.add(py::make_tuple(code, py::type::handle_of(local)));
+  }
+}
+
+/// Only torch's dispatcher may hold such a function, or the object whose method it is.
+void PythonFollower::note_callback(PyFrameObject* frame) {
+  found_->in_operators.add(py::handle(reinterpret_cast<PyObject*>(code_of(frame))));
+  if (const py::object self = local_of(frame, "self")) {
+    found_->receivers[py::int_(address(self.ptr()))] = self;
+  }
+}
+
+void PythonFollower::enter_optimizer(PyFrameObject* frame) {
+  py::object restore = owned_name("_skipped_steps", "hide_gradients")(local_of(frame, "args"));
+  if (restore.is_none()) return;
+  left_out_work_ = true;
+  push({frame, Role::OptimizerStep, module(), !scopes_.empty() && scopes_.back().in_child,
+        std::move(restore)});
 }
 
 void PythonFollower::enter_module(PyFrameObject* frame) {

@@ -28,8 +28,11 @@ PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments
     tensors_.emplace_back(THPVariable_Unpack(tensor.ptr()).getIntrusivePtr());
   }
   std::ranges::sort(tensors_, {}, &WeakTensor::_unsafe_get_target);
-  if (state_.attr("compares_objects").cast<bool>()) {
-    for (const at::Tensor& input : inputs) held_inputs_.push_back(held(input));
+  compares_objects_ = state_.attr("compares_objects").cast<bool>();
+  reads_versions_ = state_.attr("reads_versions").cast<bool>();
+  reads_bases_ = state_.attr("reads_bases").cast<bool>();
+  if (compares_objects_ || reads_versions_ || reads_bases_) {
+    for (const at::Tensor& input : inputs) inputs_.push_back(facts_of(input));
   }
   for (const py::handle module : state_.attr("scripts")) scripts_.push_back(watch_script(module));
   state_.attr("let_go")();
@@ -50,15 +53,33 @@ Match PythonWatch::check(Call& call) {
   return with_gil();
 }
 
-const c10::TensorImpl* PythonWatch::held(const at::Tensor& tensor) const {
-  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-  return std::ranges::binary_search(tensors_, impl, {}, &WeakTensor::_unsafe_get_target) ? impl
-                                                                                         : nullptr;
+bool PythonWatch::holds(const at::Tensor& tensor) const {
+  return std::ranges::binary_search(tensors_, tensor.unsafeGetTensorImpl(), {},
+                                    &WeakTensor::_unsafe_get_target);
+}
+
+PythonWatch::InputFacts PythonWatch::facts_of(const at::Tensor& input) const {
+  return {compares_objects_ && holds(input),
+          reads_versions_ ? version_of(*input.unsafeGetTensorImpl()) : 0,
+          reads_bases_ && input.is_view()};
+}
+
+std::optional<Reason> PythonWatch::objection_to_copies(at::TensorList inputs) {
+  for (const at::Tensor& input : inputs) {
+    const InputFacts facts = facts_of(input);
+    if (facts.held) {
+      return because("is given a tensor that it also holds, and may ask whether they are one",
+                     "Pass a clone, or use the tensor through one name only.");
+    }
+    if (facts.is_view) {
+      return because("may look at the _base of an input that is a view", "Pass a clone.");
+    }
+  }
+  return std::nullopt;
 }
 
 bool PythonWatch::covers(PyObject* object) const {
-  return THPVariable_Check(object) ? held(THPVariable_Unpack(object)) != nullptr
-                                   : snapshot_.covers(object);
+  return THPVariable_Check(object) ? holds(THPVariable_Unpack(object)) : snapshot_.covers(object);
 }
 
 Match PythonWatch::check_python(const CallWithObjects& call) {
@@ -69,9 +90,9 @@ Match PythonWatch::check_python(const CallWithObjects& call) {
     if (arguments_[i].address != call.objects[i].ptr()) return Match::Differs;
   }
   // A kept call has no inputs.
-  for (size_t i = 0; i < std::min(held_inputs_.size(), call.inputs.size()); ++i) {
+  for (size_t i = 0; i < std::min(inputs_.size(), call.inputs.size()); ++i) {
     differing_argument_ = i;
-    if (held(call.inputs[i]) != held_inputs_[i]) return Match::Differs;
+    if (facts_of(call.inputs[i]) != inputs_[i]) return Match::Differs;
   }
   differing_argument_.reset();
   return snapshot_.check();

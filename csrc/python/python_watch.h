@@ -25,6 +25,7 @@ class PythonWatch : public Watch, public Held {
   Reason difference() override;
   std::vector<at::Tensor> tensors() override;
   std::optional<Reason> objection() override;
+  std::optional<Reason> objection_to_copies(at::TensorList inputs) override;
   bool warming_up() override;
   bool expired() override;
   bool reads_gradients() override;
@@ -42,16 +43,27 @@ class PythonWatch : public Watch, public Held {
     [[nodiscard]] bool dead() const { return weak && reference().is_none(); }
   };
 
+  /// What the code can find out about an input, beyond the signature.
+  struct InputFacts {
+    bool held = false;
+    uint32_t version = 0;
+    bool is_view = false;
+
+    bool operator==(const InputFacts&) const = default;
+  };
+
   Match check_python(const CallWithObjects& call);
-  /// The tensor if the state holds it too, and else null.
-  [[nodiscard]] const c10::TensorImpl* held(const at::Tensor& tensor) const;
+  [[nodiscard]] bool holds(const at::Tensor& tensor) const;
+  [[nodiscard]] InputFacts facts_of(const at::Tensor& input) const;
 
   py::object state_;
   Snapshot snapshot_;
   std::vector<Argument> arguments_;
   std::vector<WeakTensor> tensors_;  ///< Sorted by address.
-  /// `held` of each input. Empty unless the code could tell.
-  std::vector<const c10::TensorImpl*> held_inputs_;
+  bool compares_objects_ = false;
+  bool reads_versions_ = false;
+  bool reads_bases_ = false;
+  std::vector<InputFacts> inputs_;  ///< Empty without any of those three.
   std::vector<std::shared_ptr<Watch>> scripts_;
   std::optional<size_t> differing_argument_;
   Watch* differing_script_ = nullptr;

@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include "../graphed/modes.h"
 #include "../trace/tracing.h"
 #include "python_call.h"
 
@@ -19,7 +20,7 @@ auto with_call(const py::handle callee, const py::tuple& values, auto use) {
 uint64_t signature(py::handle callee, const py::tuple& values) {
   return with_call(callee, values, [](LiveCall& call) {
     call.signature.add_tensors(call.inputs);
-    call.signature.add_modes();
+    Modes::current().add_to(call.signature);
     return call.signature.hash();
   });
 }
@@ -29,12 +30,14 @@ py::tuple trace(py::handle callee, const py::tuple& values) {
   return with_call(callee, values, [](LiveCall& call) {
     const auto follower = call.follow();
     Tracing tracing(follower.get());
+    tracing->footprint().declare_inputs(call.inputs);
     follower->on_objection = [&](Reason reason) { tracing->object(std::move(reason)); };
     call.run_with(call.inputs);
     follower->finish();
     tracing.stop();
     const auto watch = call.watch();
     auto objection = watch->objection() ? watch->objection() : tracing->trace().objection;
+    if (!objection) objection = watch->objection_to_copies(call.inputs);
     try {
       const Result result = call.take_result(*watch);
       call.set_result(*result.shape, result.tensors);

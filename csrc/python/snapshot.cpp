@@ -1,5 +1,6 @@
 #include "snapshot.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -10,37 +11,9 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-/// Stands for a cell, a slot or a context variable with no value.
-PyObject* or_missing(PyObject* value) {
-  if (value != nullptr) return value;
-  PyErr_Clear();
-  return py::ellipsis().release().ptr();
-}
-
-/// A segment's door stands in a module's dict only while its parent runs.
-bool is_door(PyObject* value) {
-  static const py::handle door = package_name("_segments", "Door");
-  return reinterpret_cast<PyObject*>(Py_TYPE(value)) == door.ptr();
-}
-
 bool is_immutable(PyObject* value) {
   static const py::handle types = package_name("_containers", "COMPARED_TYPES");
   return PySet_Contains(types.ptr(), reinterpret_cast<PyObject*>(Py_TYPE(value))) == 1;
-}
-
-/// Attributes have no order that matters, and one that is deleted and set again changes its place.
-void read_dict(PyObject* dict, PyObject* names, std::vector<py::object>& values) {
-  c10::SmallVector<std::pair<PyObject*, PyObject*>, 32> items;
-  PyObject* key = nullptr;
-  PyObject* value = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0;) {
-    if (is_named(names, key) && !is_door(value)) items.emplace_back(key, value);
-  }
-  if (names != Py_None) {
-    std::ranges::sort(items, {}, [](const auto& item) { return PyObject_Hash(item.first); });
-  }
-  for (const auto& item : items)
-    values.insert(values.end(), {borrowed(item.first), borrowed(item.second)});
 }
 
 std::string bytes_of(PyObject* object) {
@@ -65,38 +38,79 @@ const void* function_field(PyObject* object, PyObject* descriptor) {
   return name == "__kwdefaults__" ? &function->func_kwdefaults : nullptr;
 }
 
-}  // namespace
-
-Snapshot::Value::Value(PyObject* value) {
-  if (THPVariable_Check(value)) {
-    tensor.emplace(THPVariable_Unpack(value).getIntrusivePtr());
-  } else {
-    object = borrowed(value);
-  }
+bool is_enum(PyObject* value) {
+  static const py::handle enumeration = package_name("_containers", "Enum");
+  return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(enumeration.ptr())) != 0;
 }
 
-Snapshot::Snapshot(const py::list& places) {
+/// Whether it counts by its identity alone, and is not there for good as a class or a module is.
+bool is_instance(PyObject* value) {
+  PyTypeObject* type = Py_TYPE(value);
+  return PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
+         !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) && PyType_SUPPORTS_WEAKREFS(type) &&
+         !PyType_Check(value) && !PyModule_Check(value) && !PyDict_Check(value) &&
+         !PyList_Check(value) && !PyAnySet_Check(value) && !PyTuple_Check(value) &&
+         !PyFloat_Check(value) && !THPVariable_Check(value) && !is_enum(value);
+}
+
+}  // namespace
+
+Snapshot::Value Snapshot::hold_strongly(PyObject* object) {
+  if (!THPVariable_Check(object)) return {object, borrowed(object), std::nullopt};
+  return {nullptr, {}, WeakTensor(THPVariable_Unpack(object).getIntrusivePtr())};
+}
+
+Snapshot::Value Snapshot::hold(PyObject* object) const {
+  if (!is_instance(object)) return hold_strongly(object);
+  return {object, owned(PyWeakref_NewRef(object, on_death_.ptr())), std::nullopt};
+}
+
+void Snapshot::on_death(py::handle reference) {
+  PyObject* dead = nullptr;
+  for (const Place& place : places_) {
+    if (place.holder.reference.is(reference)) dead = place.holder.address;
+    for (const Value& value : place.values) {
+      if (value.reference.is(reference)) dead = value.address;
+    }
+  }
+  for (uint32_t index = 0; index < places_.size() && !gone_; ++index) {
+    const std::vector<Value>& values = places_[index].values;
+    const auto value = std::ranges::find(values, dead, &Value::address);
+    if (value == values.end()) continue;
+    const bool keyed = places_[index].kind == Kind::Dict && (value - values.begin()) % 2 == 1;
+    differing_ = index;
+    if (keyed && value[-1].address != nullptr && PyUnicode_Check(value[-1].address)) {
+      differing_key_ = value[-1].reference;
+    }
+    break;
+  }
+  gone_ = true;
+  if (!checking_) let_go();
+}
+
+Snapshot::Snapshot(const py::list& places)
+    : on_death_(py::cpp_function([this](py::handle reference) { on_death(reference); })) {
   places_.reserve(places.size());
   std::vector<py::object> values;
   for (const py::handle entry : places) {
     const auto fields = entry.cast<py::tuple>();
     const auto index = static_cast<uint32_t>(places_.size());
-    Place& place = places_.emplace_back(Place{static_cast<Kind>(fields[0].cast<int>()),
-                                              fields[1],
-                                              fields[2],
-                                              fields[3].cast<bool>(),
-                                              {},
-                                              {},
-                                              0});
-    PyObject* object = place.object.ptr();
+    const auto kind = static_cast<Kind>(fields[0].cast<int>());
+    PyObject* object = fields[1].ptr();
+    const bool of_instance = kind == Kind::Object || kind == Kind::Slot || kind == Kind::Attributes;
+    Value holder = of_instance && is_instance(object) ? hold(object) : Value{object, fields[1], {}};
+    Place& place = places_.emplace_back(
+        Place{kind, std::move(holder), fields[2], fields[3].cast<bool>(), {}, {}, 0});
     values.clear();
-    read(place, object, values);
-    for (const py::object& value : values) place.values.emplace_back(value.ptr());
+    read_place(kind, object, place.detail.ptr(), values);
+    for (const py::object& value : values) place.values.push_back(hold(value.ptr()));
     if (place.kind == Kind::Buffer) place.bytes = bytes_of(object);
     if (place.kind == Kind::Dict || place.kind == Kind::Sequence)
       containers_.emplace(object, index);
     if (place.kind == Kind::Dict) {
       place.slot = dicts_.add(object, place.detail.ptr(), index);
+    } else if (place.kind == Kind::Cache) {
+      place.slot = dicts_.add(place.detail.ptr(), Py_None, index);
     } else if (const auto words = words_of(index); !words.empty()) {
       place.slot = words_.size();
       words_.insert(words_.end(), words.begin(), words.end());
@@ -109,7 +123,7 @@ Snapshot::Snapshot(const py::list& places) {
 /// None if the place must be polled. Call it only while the place is as it was.
 c10::SmallVector<Snapshot::Word, 2> Snapshot::words_of(uint32_t index) const {
   const Place& place = places_[index];
-  PyObject* object = place.object.ptr();
+  PyObject* object = place.holder.address;
   if (place.kind == Kind::Sequence && place.values.empty() && PyAnySet_Check(object)) {
     return {{&reinterpret_cast<PySetObject*>(object)->used, nullptr, index}};
   }
@@ -123,7 +137,7 @@ c10::SmallVector<Snapshot::Word, 2> Snapshot::words_of(uint32_t index) const {
     }
     // An address says which object it is only while that is held, and a tensor is not.
     if (at == nullptr || value.tensor) return {};
-    words.push_back({at, word_at(at) == nullptr ? nullptr : value.object.ptr(), index});
+    words.push_back({at, word_at(at) == nullptr ? nullptr : value.address, index});
   }
   return words;
 }
@@ -132,81 +146,68 @@ void Snapshot::renew_words(uint32_t index) {
   std::ranges::copy(words_of(index), words_.data() + places_[index].slot);
 }
 
-void Snapshot::read(const Place& place, PyObject* object, std::vector<py::object>& values) {
-  const auto take = [&](PyObject* value) {
-    values.push_back(py::reinterpret_steal<py::object>(or_missing(value)));
-  };
-  PyObject* detail = place.detail.ptr();
-  switch (place.kind) {
-    case Kind::Dict:
-      return read_dict(object, detail, values);
-    case Kind::ThreadDict:
-      return read_dict(owned(PyObject_GetAttrString(object, "__dict__")).ptr(), detail, values);
-    case Kind::Sequence: {
-      // The base type's iterator, so that no subclass's code runs.
-      PyTypeObject* base = Py_TYPE(object);
-      while (base->tp_base != &PyBaseObject_Type && base != &PyODict_Type) base = base->tp_base;
-      for (const py::handle item : owned(base->tp_iter(object)))
-        values.push_back(borrowed(item.ptr()));
-      return;
-    }
-    case Kind::Cell:
-      return take(PyCell_Get(object));
-    case Kind::ContextVar: {
-      PyObject* value = nullptr;
-      PyContextVar_Get(object, nullptr, &value);
-      return take(value);
-    }
-    case Kind::Slot:
-      return take(Py_TYPE(detail)->tp_descr_get(detail, object, nullptr));
-    case Kind::Object:
-      values.push_back(borrowed(reinterpret_cast<PyObject*>(Py_TYPE(object))));
-      if (detail != Py_None) take(PyObject_GenericGetDict(object, nullptr));
-      return;
-    case Kind::Buffer:
-      return;
-  }
-}
-
 Match Snapshot::check() {
   if (gone_) return Match::Gone;
+  // Reading a place may start the collector.
+  checking_ = true;
+  const auto checked = c10::make_scope_exit([&] { checking_ = false; });
   Match match = Match::Holds;
   while (match == Match::Holds && !dicts_.suspects().empty()) {
     const size_t slot = dicts_.suspects().back();
-    match = compare(dicts_.id(slot), places_[dicts_.id(slot)].object.ptr());
+    match = compare(dicts_.id(slot), places_[dicts_.id(slot)].holder.address);
     if (match == Match::Holds) dicts_.settle(slot);
   }
   for (auto at = polled_.begin(); match == Match::Holds && at != polled_.end(); ++at) {
-    match = compare(*at, places_[*at].object.ptr());
+    match = compare(*at, places_[*at].holder.address);
   }
   if (match == Match::Holds) match = check_words();
   // Half a replacement would leave some places watched in the old container and some in the new.
-  gone_ = match == Match::Gone || (match != Match::Holds && !replaced_.empty());
+  gone_ |= match == Match::Gone || (match != Match::Holds && !replaced_.empty());
   const Match verdict = gone_ ? Match::Gone : match;
   if (!replaced_.empty()) std::exchange(replaced_, {}).clear();
+  if (gone_) let_go();
   return verdict;
 }
 
 Match Snapshot::check_words() {
   constexpr size_t kAhead = 2 * kPrefetchDistance;
-  for (size_t i = 0; i < words_.size(); ++i) {
+  for (size_t i = 0; i < words_.size() && !gone_; ++i) {
     if (i + kAhead < words_.size()) prefetch(words_[i + kAhead].at, 1);
     const Word& word = words_[i];
     if (word_at(word.at) == word.value) continue;
-    const Match match = compare(word.place, places_[word.place].object.ptr());
+    const Match match = compare(word.place, places_[word.place].holder.address);
     if (match != Match::Holds) return match;
     renew_words(word.place);
   }
   return Match::Holds;
 }
 
+/// New entries are no concern of a call that found all of its own there.
+Match Snapshot::compare_cache(Place& place) {
+  std::vector<py::object> now;
+  read_place(place.kind, place.holder.address, place.detail.ptr(), now);
+  std::unordered_map<PyObject*, PyObject*> results;
+  for (size_t i = 0; i < now.size(); i += 2) results.emplace(now[i].ptr(), now[i + 1].ptr());
+  for (size_t i = 0; i < place.values.size(); i += 2) {
+    const auto result = results.find(place.values[i].address);
+    if (result == results.end() || compare(place.values[i + 1], result->second) != Match::Holds) {
+      return Match::Gone;
+    }
+  }
+  return Match::Holds;
+}
+
 Match Snapshot::compare(uint32_t index, PyObject* object) {
+  if (gone_) return Match::Gone;
   Place& place = places_[index];
   const auto differs = [&](Match match, py::object key) {
     differing_ = index;
     std::swap(differing_key_, key);
     return match;
   };
+  if (place.kind == Kind::Cache) {
+    return compare_cache(place) == Match::Holds ? Match::Holds : differs(Match::Gone, py::none());
+  }
   if (place.kind == Kind::Buffer) {
     return bytes_of(object) == place.bytes ? Match::Holds : differs(Match::Differs, py::none());
   }
@@ -215,11 +216,11 @@ Match Snapshot::compare(uint32_t index, PyObject* object) {
   if (PyList_Check(object) && place.kind == Kind::Sequence) {
     now = {PySequence_Fast_ITEMS(object), static_cast<size_t>(PyList_GET_SIZE(object))};
   } else {
-    read(place, object, read_values);
+    read_place(place.kind, object, place.detail.ptr(), read_values);
     static_assert(sizeof(py::object) == sizeof(PyObject*));
     now = {reinterpret_cast<PyObject* const*>(read_values.data()), read_values.size()};
   }
-  const bool keyed = place.kind == Kind::Dict || place.kind == Kind::ThreadDict;
+  const bool keyed = place.kind == Kind::Dict || place.kind == Kind::Attributes;
   for (size_t i = 0; i < std::max(now.size(), place.values.size()); ++i) {
     const bool both = i < now.size() && i < place.values.size();
     const Match match = both ? compare(place.values[i], now[i]) : Match::Differs;
@@ -228,7 +229,7 @@ Match Snapshot::compare(uint32_t index, PyObject* object) {
     // With a key added or removed, the longer side names it.
     const size_t at = i - i % 2;
     const bool added = now.size() >= place.values.size();
-    py::object key = added ? borrowed(now[at]) : place.values[at].object;
+    py::object key = added ? borrowed(now[at]) : place.values[at].reference;
     return differs(i == at ? Match::Differs : match,
                    key && PyUnicode_Check(key.ptr()) ? key : py::none());
   }
@@ -242,13 +243,12 @@ Match Snapshot::compare(Value& old, PyObject* now) {
                                                     old.tensor->_unsafe_get_target();
     return same ? Match::Holds : Match::Differs;
   }
-  PyObject* was = old.object.ptr();
+  PyObject* was = old.address;
   if (was == now) return Match::Holds;
+  if (old.is_weak()) return Match::Gone;
   const bool immutable = is_immutable(was);
   // A choice among named things may come back, and holding the old one costs nothing.
-  static const py::handle enumeration = package_name("_containers", "Enum");
-  if (PyFunction_Check(was) || PyCFunction_Check(was) || PyType_Check(was) ||
-      PyObject_TypeCheck(was, reinterpret_cast<PyTypeObject*>(enumeration.ptr()))) {
+  if (PyFunction_Check(was) || PyCFunction_Check(was) || PyType_Check(was) || is_enum(was)) {
     return Match::Differs;
   }
   if (Py_TYPE(was) != Py_TYPE(now)) return immutable ? Match::Differs : Match::Gone;
@@ -267,13 +267,13 @@ Match Snapshot::compare(Value& old, PyObject* now) {
   if (PyTuple_Check(was)) {
     match = PyTuple_GET_SIZE(was) == PyTuple_GET_SIZE(now) ? Match::Holds : Match::Differs;
     for (Py_ssize_t i = 0; match == Match::Holds && i < PyTuple_GET_SIZE(was); ++i) {
-      Value item(PyTuple_GET_ITEM(was, i));
+      Value item = hold_strongly(PyTuple_GET_ITEM(was, i));
       match = compare(item, PyTuple_GET_ITEM(now, i));
     }
   } else {
     match = rebind(was, now);
   }
-  if (match == Match::Holds) replaced_.push_back(std::exchange(old.object, borrowed(now)));
+  if (match == Match::Holds) replaced_.push_back(std::exchange(old, hold_strongly(now)).reference);
   return match;
 }
 
@@ -292,7 +292,7 @@ Match Snapshot::rebind(PyObject* old, PyObject* now) {
   containers_.erase(old);
   containers_.emplace(now, index);
   if (place.kind == Kind::Dict) dicts_.replace(place.slot, now);
-  replaced_.push_back(std::exchange(place.object, borrowed(now)));
+  replaced_.push_back(std::exchange(place.holder, hold_strongly(now)).reference);
   if (place.kind == Kind::Sequence) renew_words(index);
   return Match::Holds;
 }
@@ -306,17 +306,16 @@ void Snapshot::let_go() {
 
 bool Snapshot::covers(PyObject* object) const {
   return std::ranges::any_of(places_, [&](const Place& place) {
-    return place.object.ptr() == object || std::ranges::find(place.values, object, [](auto& v) {
-                                             return v.object.ptr();
-                                           }) != place.values.end();
+    return place.holder.address == object ||
+           std::ranges::find(place.values, object, &Value::address) != place.values.end();
   });
 }
 
 int Snapshot::traverse(visitproc visit, void* arg) const {
   for (const Place& place : places_) {
-    Py_VISIT(place.object.ptr());
+    Py_VISIT(place.holder.reference.ptr());
     Py_VISIT(place.detail.ptr());
-    for (const Value& value : place.values) Py_VISIT(value.object.ptr());
+    for (const Value& value : place.values) Py_VISIT(value.reference.ptr());
   }
   return 0;
 }

@@ -9,6 +9,7 @@
 #include "../graphed/call.h"
 #include "dict_watch.h"
 #include "held.h"
+#include "places.h"
 
 namespace cudagraph_ext::detail {
 
@@ -16,11 +17,13 @@ namespace cudagraph_ext::detail {
 /// runs no Python code while it compares.
 class Snapshot {
  public:
-  /// The same numbers as in `_places.py`.
-  enum class Kind : uint8_t { Dict, Sequence, Cell, ContextVar, Slot, ThreadDict, Object, Buffer };
+  using Kind = PlaceKind;
 
   /// `places` is a list of (kind, object, detail, whether it is reached in more than one way).
   explicit Snapshot(const py::list& places);
+  ~Snapshot() { let_go(); }
+  Snapshot(const Snapshot&) = delete;
+  Snapshot& operator=(const Snapshot&) = delete;
 
   Match check();
   /// The place, and the key in it if there is one, at which the last check failed.
@@ -32,18 +35,20 @@ class Snapshot {
   int traverse(visitproc visit, void* arg) const;
 
  private:
-  /// A tensor is held weakly, so that a replaced weight is freed.
+  /// Tensors and instances are held weakly, so that they die when they would without a wrapper.
   struct Value {
-    py::object object;
+    PyObject* address = nullptr;  ///< Null for a tensor.
+    py::object reference;         ///< The object, or a weak reference to it.
     std::optional<WeakTensor> tensor;
 
-    explicit Value(PyObject* value);
+    [[nodiscard]] bool is_weak() const { return reference.ptr() != address; }
   };
 
   struct Place {
     Kind kind;
-    py::object object;
-    py::object detail;  ///< A dict's names, a slot's descriptor, or an object's own dict.
+    Value holder;
+    /// A dict's names, a slot's descriptor, whether an object's dict counts, or a cache's dict.
+    py::object detail;
     bool shared;
     std::vector<Value> values;
     std::string bytes;
@@ -58,14 +63,19 @@ class Snapshot {
     uint32_t place;
   };
 
+  [[nodiscard]] Value hold(PyObject* object) const;
+  /// Still weakly for a tensor.
+  [[nodiscard]] static Value hold_strongly(PyObject* object);
+  void on_death(py::handle reference);
+  Match compare_cache(Place& place);
   [[nodiscard]] c10::SmallVector<Word, 2> words_of(uint32_t index) const;
   void renew_words(uint32_t index);
   Match check_words();
-  static void read(const Place& place, PyObject* object, std::vector<py::object>& values);
   Match compare(uint32_t index, PyObject* object);
   Match compare(Value& old, PyObject* now);
   Match rebind(PyObject* old, PyObject* now);
 
+  py::object on_death_;
   std::vector<Place> places_;
   std::vector<uint32_t> polled_;
   std::vector<Word> words_;
@@ -73,6 +83,7 @@ class Snapshot {
   DictWatch dicts_;
   std::vector<py::object> replaced_;  ///< Released after a check, since that may run any code.
   bool gone_ = false;
+  bool checking_ = false;
   uint32_t differing_ = 0;
   py::object differing_key_ = py::none();
 };

@@ -57,6 +57,7 @@ void Allocations::add(Extent block) {
   recent.push_back(block);
   const std::lock_guard lock(mutex_);
   live_[block.begin] = block.end;
+  latest_.assign({block.begin, block.end}, block);
   ++total_;
   bytes_ += block.bytes();
   peak_ = std::max(peak_, bytes_);
@@ -75,6 +76,12 @@ Extent Allocations::find(uintptr_t address) const {
   auto after = live_.upper_bound(address);
   if (after == live_.begin() || (--after)->second <= address) return {};
   return {after->first, after->second};
+}
+
+Extent Allocations::find_latest(uintptr_t address) const {
+  const std::lock_guard lock(mutex_);
+  const Extent* block = latest_.find(address);
+  return block == nullptr ? Extent{} : *block;
 }
 
 size_t Allocations::live_count() const {

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "../plan/range_map.h"
 #include "extent.h"
 
 namespace cudagraph_ext::detail {
@@ -22,6 +23,8 @@ class Allocations {
 
   /// The live block that holds `address`, or an empty extent.
   [[nodiscard]] Extent find(uintptr_t address) const;
+  /// The same for the latest block there, which may have been freed.
+  [[nodiscard]] Extent find_latest(uintptr_t address) const;
   [[nodiscard]] size_t live_count() const;
   [[nodiscard]] size_t total_count() const;
   [[nodiscard]] size_t peak_bytes() const;
@@ -36,6 +39,7 @@ class Allocations {
 
   mutable std::mutex mutex_;
   std::map<uintptr_t, uintptr_t> live_;
+  RangeMap<Extent> latest_;
   size_t total_ = 0;
   size_t bytes_ = 0;
   size_t peak_ = 0;

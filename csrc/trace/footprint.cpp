@@ -8,6 +8,24 @@ void Footprint::declare(Extent extent) {
   if (extent.bytes() == 0) return;
   Declared& declared = declared_[extent.begin];
   declared.end = std::max(declared.end, extent.end);
+  covered_.assign({extent.begin, extent.end}, true);
+}
+
+void Footprint::declare_inputs(at::TensorList inputs) {
+  for (const at::Tensor& input : inputs) inputs_.insert(input.storage().unsafeGetStorageImpl());
+}
+
+bool Footprint::is_input(const at::Tensor& tensor) const {
+  return inputs_.contains(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
+void Footprint::point_at(uintptr_t address) {
+  if (Declared* declared = find_declared(address)) declared->touched.read = true;
+}
+
+// A kernel may be given the end of a range.
+bool Footprint::covers(uintptr_t address) const {
+  return covered_.find(address) != nullptr || covered_.find(address - 1) != nullptr;
 }
 
 Footprint::Declared* Footprint::find_declared(uintptr_t address) {
@@ -42,6 +60,8 @@ void Footprint::use(const at::Tensor& tensor, bool writes, const Operator* user)
         {WeakTensor(tensor.getIntrusivePtr()), Placement::of(impl), tensor.requires_grad(),
          tensor.is_inference() ? 0 : impl.version_counter().current_version(),
          storage.unsafeGetStorageImpl(), impl.autograd_meta()});
+    const uintptr_t begin = address(storage_data(storage));
+    covered_.assign({begin, begin + storage.nbytes()}, true);
   }
   const size_t bytes = storage.nbytes();
   const bool small_on_cpu = tensor.is_cpu() && bytes <= kMaxGuardedBytes;

@@ -29,10 +29,18 @@ class Footprint {
   explicit Footprint(const Allocations& allocations) : allocations_(allocations) {}
 
   void declare(Extent extent);
+  /// The caller keeps them alive.
+  void declare_inputs(at::TensorList inputs);
   [[nodiscard]] Touched touched(Extent declared) const;
 
   /// Notes a plain tensor that `user` reads or writes; with no user, one that is only guarded.
   void use(const at::Tensor& tensor, bool writes, const Operator* user);
+  /// Notes an address that a kernel outside any operator was given.
+  void point_at(uintptr_t address);
+  /// Whether the address is in memory that is declared, or that a guard covers.
+  [[nodiscard]] bool covers(uintptr_t address) const;
+  /// Whether the tensor shares its storage with one of the call's inputs.
+  [[nodiscard]] bool is_input(const at::Tensor& tensor) const;
   /// Notes a plain tensor that an operator returned.
   void made(const at::Tensor& tensor);
 
@@ -55,6 +63,8 @@ class Footprint {
 
   const Allocations& allocations_;
   std::map<uintptr_t, Declared> declared_;
+  std::unordered_set<const c10::StorageImpl*> inputs_;
+  RangeMap<bool> covered_;
   Outside outside_;
   std::unordered_map<const c10::StorageImpl*, size_t> storage_index_;
   /// Weak references pin the addresses that are the keys.

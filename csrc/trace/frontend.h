@@ -23,6 +23,10 @@ class Frontend {
   virtual void leave_backward() {}
   /// Whether all that the call has computed on the CPU so far follows from what guards see.
   virtual bool is_self_contained() { return false; }
+  /// How many of the language's functions have been entered so far.
+  virtual size_t functions_run() { return 0; }
+  /// Whether this process is known to be the only rank of its collectives.
+  virtual bool is_only_rank() { return false; }
 
   /// Whether the call would not notice autocast's cache being off. Dynamo would compile again.
   virtual bool tolerates_uncached_casts() { return true; }

@@ -54,6 +54,9 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
                     return result.alias_info() != nullptr && result.alias_info()->isWrite();
                   });
   facts.understood = aten && !has_hidden_state(name);
+  facts.collective = has_one_of(facts.name.substr(0, facts.name.find(':')), {"c10d", "symm_mem"});
+  facts.foreign = !aten && !facts.collective &&
+                  !starts_with_one_of(facts.name, {"inductor::", "prims::", "prim::"});
   facts.only_allocates = has_one_of(name, {"empty"});
   facts.prefills = facts.only_allocates || name == "scalar_tensor";
   facts.draws = !aten || handle.hasTag(at::Tag::nondeterministic_seeded);
@@ -64,24 +67,45 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
                                          "unique_dim", "unique_consecutive"});
   facts.copies = name == "copy_";
   facts.cudnn_rnn = name == "_cudnn_rnn";
+  facts.transforms = name.starts_with("_fft_");
   return facts;
+}
+
+/// `find` gives the operator's handle, if it has one, and is called only for a new name.
+const OperatorFacts* look_up(const c10::OperatorName& name, const auto& find) {
+  static auto* mutex = new std::mutex;
+  static auto* known = new std::unordered_map<c10::OperatorName, OperatorFacts>;
+  const std::lock_guard lock(*mutex);
+  auto found = known->find(name);
+  if (found == known->end()) {
+    const std::optional<c10::OperatorHandle> handle = find();
+    if (!handle) return nullptr;
+    found = known->emplace(name, describe(*handle)).first;
+  }
+  return &found->second;
 }
 
 }  // namespace
 
+const OperatorFacts& facts_of(const c10::OperatorHandle& handle) {
+  return *look_up(handle.operator_name(), [&] { return handle; });
+}
+
 const OperatorFacts* facts_of(const at::RecordFunction& event) {
-  static auto* mutex = new std::mutex;
-  static auto* known = new std::unordered_map<c10::OperatorName, OperatorFacts>;
   const auto name = event.operator_name();
   if (!name) return nullptr;
-  const std::lock_guard lock(*mutex);
-  auto found = known->find(*name);
-  if (found == known->end()) {
-    const auto handle = c10::Dispatcher::singleton().findSchema(*name);
-    if (!handle) return nullptr;
-    found = known->emplace(*name, describe(*handle)).first;
-  }
-  return found->second.ignored ? nullptr : &found->second;
+  const OperatorFacts* facts =
+      look_up(*name, [&] { return c10::Dispatcher::singleton().findSchema(*name); });
+  return facts == nullptr || facts->ignored ? nullptr : facts;
+}
+
+Effect effect_on(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments,
+                 size_t index) {
+  if (facts.effects[index] != Effect::UpdatesInTraining) return facts.effects[index];
+  const bool training = facts.training_argument < 0 ||
+                        !arguments[facts.training_argument].isBool() ||
+                        arguments[facts.training_argument].toBool();
+  return training ? Effect::Updates : Effect::Reads;
 }
 
 double estimate_flops(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments) {

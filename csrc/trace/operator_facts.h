@@ -7,6 +7,10 @@
 #include <string>
 #include <vector>
 
+namespace c10 {
+class OperatorHandle;
+}
+
 namespace cudagraph_ext::detail {
 
 enum class Effect : uint8_t {
@@ -27,6 +31,8 @@ struct OperatorFacts {
   bool ignored = false;     ///< Ours or the profiler's: not part of any call.
   bool mutates = false;     ///< Its results are arguments that it wrote.
   bool understood = false;  ///< It touches only its arguments and what it allocates.
+  bool foreign = false;     ///< An extension's: it may launch anything, on any stream.
+  bool collective = false;
   bool only_allocates = false;
   bool prefills = false;  ///< With deterministic algorithms it calls `fill_` on its new result.
   bool draws = false;
@@ -34,10 +40,17 @@ struct OperatorFacts {
   bool reads_to_host = false;
   bool copies = false;
   bool cudnn_rnn = false;
+  bool transforms = false;  ///< It runs cuFFT's plans.
 };
 
-/// Null for an event that is not an operator. Any thread may ask.
+/// Any thread may ask.
+const OperatorFacts& facts_of(const c10::OperatorHandle& handle);
+/// Null for an event that is not an operator, or is an ignored one.
 const OperatorFacts* facts_of(const at::RecordFunction& event);
+
+/// What an operator does to one of these `arguments`: never `UpdatesInTraining`.
+Effect effect_on(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments,
+                 size_t index);
 
 /// TorchScript's interpreter reports its whole stack, with the operator's values on top.
 inline c10::ArrayRef<const c10::IValue> arguments_of(const OperatorFacts& facts,

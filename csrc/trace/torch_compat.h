@@ -6,7 +6,9 @@
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <c10/util/intrusive_ptr.h>
 #include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include <cstddef>
 #include <memory>
 #include <string_view>
 #include <type_traits>
@@ -23,6 +25,28 @@ Kind tracer_kind() {
     static constexpr std::string_view kName = "cudagraph_ext";
     return Kind(&kName);
   }
+}
+
+/// The key under which the skipping of disabled operators does the same.
+template <class Kind = c10::DebugInfoKind>
+Kind skipping_kind() {
+  if constexpr (std::is_enum_v<Kind>) {
+    return static_cast<Kind>(0xC7);
+  } else {
+    static constexpr std::string_view kName = "cudagraph_ext.skipping";
+    return Kind(&kName);
+  }
+}
+
+/// The backward pass that this thread is running. Torch exports only the way to one of its members.
+inline torch::autograd::GraphTask& current_graph_task() {
+  using torch::autograd::GraphTask;
+  const auto* member = torch::autograd::get_current_graph_task_nodes_in_graph();
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const char* task = reinterpret_cast<const char*>(member) - offsetof(GraphTask, nodes_in_graph_);
+#pragma GCC diagnostic pop
+  return *reinterpret_cast<GraphTask*>(const_cast<char*>(task));
 }
 
 /// Autograd nodes were held by `shared_ptr`, and are now intrusive.

@@ -1,7 +1,7 @@
 #include "tracer.h"
 
 #include <ATen/Context.h>
-#include <ATen/SequenceNumber.h>
+#include <ATen/autocast_mode.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -12,26 +12,9 @@
 #include "fingerprint.h"
 #include "regions.h"
 #include "torch_compat.h"
+#include "tracer_context.h"
 
 namespace cudagraph_ext::detail {
-
-struct Tracer::Context : at::ObserverContext {
-  std::shared_ptr<Tracer> tracer;
-  const OperatorFacts* facts = nullptr;  ///< Null for a step of a backward pass.
-  Context* outermost = nullptr;
-  Context* interrupted = nullptr;
-  Operator record;
-  bool on_gpu = false;
-  bool writes = false;
-  bool uploads_constant = false;
-  int prefilling = 0;  ///< How many operators that prefill are open, at any depth.
-  uint64_t sequence_number = at::sequence_number::peek();
-  std::vector<WeakStorage> results;  ///< At any depth.
-
-  /// This thread's outermost operator, and how many backward steps it is inside.
-  static inline thread_local Context* open = nullptr;
-  static inline thread_local int backward_depth = 0;
-};
 
 namespace {
 
@@ -63,6 +46,8 @@ Tracer* Tracer::current() {
   auto* tracer = static_cast<Tracer*>(c10::ThreadLocalDebugInfo::get(compat::tracer_kind()));
   return tracer == nullptr || tracer->stopped_ ? nullptr : tracer;
 }
+
+bool Tracer::in_operator() { return Context::open != nullptr; }
 
 std::string Tracer::module() {
   if (Context::backward_depth > 0) {
@@ -159,8 +144,7 @@ void Tracer::note_backward_node(const at::RecordFunction& event) {
   trace_.ran_backward = true;
   if (!numbered) return;
   if (!kept) trace_.spent_nodes.insert(event.seqNr());
-  const auto after = trace_.modules.upper_bound(event.seqNr());
-  backward_module_ = after == trace_.modules.begin() ? "" : std::prev(after)->second;
+  backward_module_ = module_at(trace_.modules, event.seqNr());
 }
 
 void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
@@ -171,9 +155,22 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     record.name = facts.name;
     record.module = module();
     record.region = *region_;
+    context.autocasts = at::autocast::is_autocast_enabled(at::kCUDA);
+    if (frontend_ != nullptr) context.functions_run = frontend_->functions_run();
     Allocations::take_recent();
   }
   record.understood &= facts.understood;
+  context.outermost->foreign |= facts.foreign;
+  // NCCL needs all ranks to capture a collective or none, and each decides for itself.
+  if (facts.collective && (frontend_ == nullptr || !frontend_->is_only_rank())) {
+    object(
+        because("runs a collective with other ranks (" + facts.name + ")",
+                "Communicate outside the call: wrap the module inside DistributedDataParallel."));
+  }
+  note_view(context, event);
+  if (trace_.casts && !outermost && facts.name == "aten::to") {
+    context.subject = arguments_of(facts, event)[0].toTensor();
+  }
   record.flops += estimate_flops(facts, arguments_of(facts, event));
   note_transfer(context, event);
   note_arguments(context, event);
@@ -192,93 +189,11 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     if (facts.cudnn_rnn && arguments_of(facts, event)[kTrain].toBool()) {
       trace_.rnn_dropout |= arguments_of(facts, event)[kDropout].toDouble() > 0;
     }
+    if (facts.transforms) trace_.fft_plans += arguments_of(facts, event)[1].toListRef().size();
+    trace_.foreign |= facts.foreign;
   }
   if (probe_ != nullptr)
     probe_->before({facts, event, record, outermost, context.uploads_constant});
-}
-
-void Tracer::note_transfer(Context& context, const at::RecordFunction& event) {
-  const OperatorFacts& facts = *context.facts;
-  if (!facts.reads_to_host && !facts.copies) return;
-  const auto arguments = arguments_of(facts, event);
-  const at::Tensor& first = arguments[0].toTensor();
-  const at::Tensor& source = facts.copies ? arguments[1].toTensor() : first;
-  const std::string by = " (" + context.outermost->record.name + ")";
-  if (source.is_cuda() && (facts.reads_to_host || (first.is_cpu() && first.numel() > 0))) {
-    object(because("reads a value from the GPU" + by,
-                   "Keep the value on the GPU (torch.where, a mask), or read it outside the call."),
-           false);
-  }
-  if (!facts.copies || !source.is_cpu() || !first.is_cuda() || first.numel() == 0) return;
-  context.uploads_constant = is_constant_upload(first, source);
-  if (!context.uploads_constant) return object(upload_reason(by), false);
-  const std::lock_guard lock(mutex_);
-  trace_.constants = fingerprint_of_contents(source, trace_.constants + 1);
-}
-
-/// A few values from the CPU are no different from an operator's scalar arguments, if the guards
-/// cover where they came from. The GPU may still be writing to pinned memory, which no guard sees.
-bool Tracer::is_constant_upload(const at::Tensor& target, const at::Tensor& source) {
-  const auto is_small = [](const c10::TensorImpl& tensor) {
-    return is_plain(tensor) && extent_of(tensor).bytes() <= Footprint::kMaxGuardedBytes;
-  };
-  return frontend_ != nullptr && frontend_->is_self_contained() && !foreign_cpu_data_ &&
-         is_small(*source.unsafeGetTensorImpl()) && is_small(*target.unsafeGetTensorImpl()) &&
-         target.is_non_overlapping_and_dense() &&
-         allocations_.find(extent_of(*target.unsafeGetTensorImpl()).begin).bytes() > 0 &&
-         !at::globalContext().isPinnedPtr(storage_data(source.storage()), at::kCUDA);
-}
-
-void Tracer::note_arguments(Context& context, const at::RecordFunction& event) {
-  const OperatorFacts& facts = *context.facts;
-  const auto arguments = arguments_of(facts, event);
-  if (facts.name == "aten::lift_fresh") {  // Its argument has just been made from Python data.
-    const std::lock_guard lock(mutex_);
-    footprint_.made(arguments[0].toTensor());
-  }
-  const bool training = facts.training_argument < 0 ||
-                        !arguments[facts.training_argument].isBool() ||
-                        arguments[facts.training_argument].toBool();
-  for (size_t i = 0; i < std::min(arguments.size(), facts.effects.size()); ++i) {
-    Effect effect = facts.effects[i];
-    if (effect == Effect::UpdatesInTraining) effect = training ? Effect::Updates : Effect::Reads;
-    for_each_tensor(arguments[i],
-                    [&](const at::Tensor& tensor) { note_tensor(context, tensor, effect); });
-  }
-}
-
-void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effect) {
-  Context& outermost = *context.outermost;
-  if (tensor._is_zerotensor()) return;
-  // CPU memory becomes known as the call's own only when an operator returns it.
-  if (outermost.prefilling > 0 && tensor.is_cpu()) return;
-  if (!is_plain(*tensor.unsafeGetTensorImpl())) {
-    outermost.on_gpu |= tensor.is_cuda();
-    outermost.record.understood = false;
-    object(because("uses a sparse, nested or subclassed tensor (" + outermost.record.name + ")",
-                   "Use dense tensors, or keep that operator outside the wrapped call."));
-    return;
-  }
-  const bool writes = effect != Effect::Reads;
-  if (writes && tensor.is_cpu() && !context.facts->understood) foreign_cpu_data_ = true;
-  bool elsewhere = false;
-  {
-    const std::lock_guard lock(mutex_);
-    // An operator's own CPU scratch may come from no operator; it is freed, and so forgotten.
-    footprint_.use(tensor, writes, &outermost.record);
-    if (!tensor.is_cuda()) return;
-    if (!trace_.device) trace_.device = tensor.get_device();
-    elsewhere = *trace_.device != tensor.get_device();
-    trace_.several_devices |= elsewhere;
-  }
-  if (elsewhere) object(several_devices_reason());
-  outermost.on_gpu = true;
-  outermost.writes |= writes;
-  const Extent extent = extent_of(*tensor.unsafeGetTensorImpl());
-  if (extent.bytes() == 0) return;
-  auto& accesses = outermost.record.accesses;
-  if (effect != Effect::Overwrites) accesses.push_back({extent.begin, extent.end, Use::Read});
-  if (writes) accesses.push_back({extent.begin, extent.end, Use::Write});
 }
 
 void Tracer::note_births(const Context& context) {
@@ -299,10 +214,13 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   const bool outermost = context.outermost == &context;
   context.outermost->prefilling -= facts.prefills ? 1 : 0;
   bool result_on_cpu = false;
+  bool casts_input = false;
   for (const c10::IValue& value : results_of(facts, event)) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
       if (!is_plain(*tensor.unsafeGetTensorImpl())) return;
       result_on_cpu |= tensor.is_cpu();
+      casts_input |= context.given_leaf_input && tensor.requires_grad() &&
+                     tensor.scalar_type() == at::autocast::get_autocast_dtype(at::kCUDA);
       context.outermost->on_gpu |= tensor.is_cuda();
       if (probe_ != nullptr)
         context.outermost->results.push_back(tensor.storage().getWeakStorageImpl());
@@ -312,6 +230,11 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
       if (tensor.is_cuda() && !trace_.device) trace_.device = tensor.get_device();
       footprint_.made(tensor);
     });
+  }
+  if (context.subject.defined()) note_cast(context, event);
+  if (casts_input && at::autocast::is_autocast_cache_enabled()) {
+    object(because("has autocast cast an input that is a leaf, and keep the cast for other uses",
+                   "Cast that input before the call, or pass cache_enabled=False to autocast."));
   }
   if (!facts.understood && result_on_cpu) foreign_cpu_data_ = true;
   if (facts.generator_argument >= 0 && result_on_cpu) {
@@ -325,7 +248,30 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
     }
   }
   if (probe_ != nullptr) probe_->after({facts, event, record, outermost, context.uploads_constant});
-  if (!outermost) return;
+  if (outermost) finish_operator(context);
+}
+
+/// Autocast's own casts are those made inside an operator, while it is switched off for them.
+void Tracer::note_cast(const Context& context, const at::RecordFunction& event) {
+  const auto results = results_of(*context.facts, event);
+  if (results.empty() || !context.outermost->autocasts ||
+      at::autocast::is_autocast_enabled(at::kCUDA) || !is_cached_by_autocast(context.subject)) {
+    return;
+  }
+  const at::Tensor& cast = results[0].toTensor();
+  if (!cast.grad_fn() || cast.scalar_type() != at::autocast::get_autocast_dtype(at::kCUDA)) return;
+  const std::lock_guard lock(mutex_);
+  trace_.casts->share(context.subject, cast);
+}
+
+void Tracer::finish_operator(Context& context) {
+  Operator& record = context.record;
+  if (context.foreign && probe_ != nullptr && probe_->node_count()) {
+    note_addresses(record);
+    const bool followed =
+        frontend_ != nullptr && frontend_->functions_run() > context.functions_run;
+    if (record.first_node == record.end_node && !followed) object(idle_reason(record.name));
+  }
   const auto key = [](const Access& access) {
     return std::tie(access.begin, access.end, access.use);
   };
@@ -333,12 +279,13 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   record.accesses.erase(std::ranges::unique(record.accesses).begin(), record.accesses.end());
   // Work on the CPU may overlap another thread's on the GPU, whose nodes are not its own.
   if (!context.on_gpu && record.understood) return;
+  claim_nodes(record.first_node);
   const std::lock_guard lock(mutex_);
   note_births(context);
   if (context.writes || !record.understood) ++trace_.launches;
-  if (!trace_.operators.empty() && record.first_node < trace_.operators.back().end_node) {
+  if (record.first_node < claimed()) {
     record.understood = false;
-    record.first_node = trace_.operators.back().end_node;
+    record.first_node = claimed();
     record.end_node = std::max(record.end_node, record.first_node);
   }
   trace_.operators.push_back(std::move(record));

@@ -4,19 +4,15 @@
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
-#include "../plan/operator.h"
 #include "footprint.h"
 #include "frontend.h"
 #include "operator_facts.h"
-#include "reason.h"
+#include "trace.h"
 
 namespace cudagraph_ext::detail {
 
@@ -36,37 +32,22 @@ class Probe {
   virtual void before(const Step& step) = 0;
   virtual void after(const Step& step) = 0;
   virtual void before_backward() = 0;
+  /// The call has made another stream the current one.
+  virtual void on_stream_change() = 0;
   /// What comes next cannot be captured.
   virtual void on_objection() = 0;
-};
-
-/// The module that was running when autograd reached each sequence number.
-using ModulesBySequence = std::map<uint64_t, std::string>;
-
-/// Storage that operators allocated, in order, with autograd's sequence number when each began.
-using Births = std::vector<std::pair<uint64_t, WeakStorage>>;
-
-/// What a call did.
-struct Trace {
-  std::vector<Operator> operators;
-  /// The operators outside backward passes, with their shapes and scalar arguments.
-  uint64_t fingerprint = 0;
-  uint64_t constants = 0;  ///< A hash of the constants that it uploaded.
-  size_t launches = 0;     ///< Operators that did work on a GPU.
-  std::optional<c10::DeviceIndex> device;
-  std::optional<Reason> objection;  ///< The first.
-  /// Whether an objection was about more than moving data between the GPU and the CPU.
-  bool firm_objection = false;
-  bool several_devices = false;
-  bool ran_backward = false;
-  bool rnn_dropout = false;
-  std::unordered_set<uint64_t> spent_nodes;  ///< Autograd nodes that a backward pass has freed.
-  ModulesBySequence modules;
-  Births births;  ///< Only in a capture.
+  /// How many nodes have been captured, as far as the current stream shows; nothing once the
+  /// capture is over. If that is `at_least`, it also looks at all other streams.
+  virtual std::optional<uint32_t> node_count(std::optional<uint32_t> at_least = std::nullopt) = 0;
+  /// Every word in a node that may be an address, and those that must be if they point anywhere.
+  virtual std::vector<uintptr_t> addresses(uint32_t node) = 0;
+  virtual std::vector<uintptr_t> pointers(uint32_t node) = 0;
 };
 
 Reason several_devices_reason();
 Reason upload_reason(const std::string& detail);
+/// For an extension's function or operator that has added nothing to a capture.
+Reason idle_reason(const std::string& name);
 
 /// Observes the operators of one call, on its thread and on autograd's. Read `trace()` and
 /// `footprint()` from the calling thread, while no backward pass runs.
@@ -75,6 +56,8 @@ class Tracer : public c10::DebugInfoBase {
   Tracer(Frontend* frontend, Probe* probe);
   /// The one that observes this thread.
   static Tracer* current();
+  /// Whether this thread is inside a traced operator.
+  static bool in_operator();
 
   Trace& trace() { return trace_; }
   Footprint& footprint() { return footprint_; }
@@ -85,6 +68,21 @@ class Tracer : public c10::DebugInfoBase {
 
   /// Notes why the call cannot be captured, with the module and line if the reason has none.
   void object(Reason reason, bool firm = true);
+  [[nodiscard]] bool captures() const { return probe_ != nullptr; }
+
+  // What the frontend tells of work that is no operator. These are in tracer_launches.cpp.
+
+  /// Bracket a native function that launches kernels. An extension's has its name in `foreign`:
+  /// it may do anything, and is trusted only if it adds to the capture.
+  [[nodiscard]] uint32_t begin_launch(bool foreign);
+  void end_launch(uint32_t first_node, const std::string& foreign);
+  /// The call has taken the address of a plain tensor.
+  void note_address(const at::Tensor& tensor);
+  void note_stream(c10::Stream stream);
+  void note_stream_change();
+  void note_inner_toggles(std::shared_ptr<const std::atomic<bool>> toggled);
+  /// Puts the nodes before `end` that no operator has claimed into one without a name.
+  void claim_nodes(uint32_t end);
 
  private:
   friend class Tracing;
@@ -98,6 +96,11 @@ class Tracer : public c10::DebugInfoBase {
   void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
   void note_transfer(Context& context, const at::RecordFunction& event);
   bool is_constant_upload(const at::Tensor& target, const at::Tensor& source);
+  void note_view(const Context& context, const at::RecordFunction& event);
+  void note_cast(const Context& context, const at::RecordFunction& event);
+  void finish_operator(Context& context);
+  void note_addresses(Operator& record);
+  [[nodiscard]] uint32_t claimed() const;
   void note_births(const Context& context);
   void note_backward_node(const at::RecordFunction& event);
   std::string module();
@@ -108,11 +111,13 @@ class Tracer : public c10::DebugInfoBase {
   std::weak_ptr<Tracer> self_;
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> foreign_cpu_data_ = false;  ///< An unknown operator has written on the CPU.
+  std::atomic<int> open_launches_ = 0;
   std::mutex mutex_;
   Allocations allocations_;
   Footprint footprint_;
   Trace trace_;
   std::string backward_module_;
+  std::vector<Extent> addressed_;  ///< Since the last launch.
 };
 
 /// Calls `visit` with each defined tensor in an operator's argument or result.

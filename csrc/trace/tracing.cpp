@@ -9,23 +9,26 @@ namespace {
 
 /// The cache's lock may be held by a thread that is waiting for the interpreter.
 void drop_autocast_casts(Frontend* frontend) {
-  if (!at::autocast::is_autocast_enabled(at::kCUDA) || !at::autocast::is_autocast_cache_enabled())
-    return;
+  if (!casts_outlive_call()) return;
   frontend == nullptr ? at::autocast::clear_cache() : frontend->unlocked(at::autocast::clear_cache);
 }
 
 }  // namespace
 
-Tracing::Tracing(Frontend* frontend, Probe* probe, bool share_casts)
+Tracing::Tracing(Frontend* frontend, Probe* probe, CastMode casts)
     : tracer_(std::make_shared<Tracer>(frontend, probe)),
       cached_casts_(at::autocast::is_autocast_cache_enabled()) {
-  // All threads share the cache, and none must pick up a cast that a capture has yet to run. Only
-  // gradients depend on which uses of a weight share a cast.
-  if ((!c10::GradMode::is_enabled() || !share_casts) &&
-      (frontend == nullptr || frontend->tolerates_uncached_casts())) {
-    at::autocast::set_autocast_cache_enabled(false);
+  if (!c10::GradMode::is_enabled()) casts = CastMode::Uncached;
+  if (casts == CastMode::Uncached || casts == CastMode::Private) {
+    if (frontend == nullptr || frontend->tolerates_uncached_casts()) {
+      at::autocast::set_autocast_cache_enabled(false);
+    } else {
+      casts = probe == nullptr ? CastMode::Untouched : CastMode::Emptied;
+    }
   }
-  drop_autocast_casts(frontend);
+  if (casts == CastMode::Private) tracer_->trace().casts.emplace();
+  empties_cache_ = casts == CastMode::Emptied;
+  if (empties_cache_) drop_autocast_casts(frontend);
   tracer_->self_ = tracer_;
   guard_.emplace(compat::tracer_kind(), tracer_);
   callback_ = at::addThreadLocalCallback(
@@ -40,7 +43,7 @@ void Tracing::stop() noexcept {
   if (tracer_->stopped_.exchange(true)) return;
   at::removeCallback(callback_);
   guard_.reset();
-  drop_autocast_casts(tracer_->frontend_);
+  if (empties_cache_) drop_autocast_casts(tracer_->frontend_);
   at::autocast::set_autocast_cache_enabled(cached_casts_);
 }
 

@@ -10,11 +10,12 @@
 
 namespace cudagraph_ext::detail {
 
-/// Runs a tracer on this thread until it is stopped or destroyed. A call under it does its own
-/// autocast casts, and leaves none behind.
+/// Runs a tracer on this thread until it is stopped or destroyed.
 class Tracing {
  public:
-  explicit Tracing(Frontend* frontend, Probe* probe = nullptr, bool share_casts = true);
+  /// `casts` is for a call that may need gradients; any other has `Uncached`.
+  explicit Tracing(Frontend* frontend, Probe* probe = nullptr,
+                   CastMode casts = CastMode::Untouched);
   ~Tracing() { stop(); }
   Tracing(const Tracing&) = delete;
   Tracing& operator=(const Tracing&) = delete;
@@ -26,6 +27,7 @@ class Tracing {
  private:
   std::shared_ptr<Tracer> tracer_;
   bool cached_casts_;
+  bool empties_cache_;
   std::optional<c10::DebugInfoGuard> guard_;
   at::CallbackHandle callback_;
 };

@@ -130,6 +130,7 @@ struct NoCall final : detail::Call {
   detail::Result take_result(detail::Watch&) override { return {}; }
   void set_result(const detail::ResultShape&, at::TensorList) override {}
   detail::Tensors result_tensors(detail::Watch&) override { return {}; }
+  detail::Tensors peek_result() override { return {}; }
   std::shared_ptr<detail::Watch> watch() override { return nullptr; }
   std::unique_ptr<detail::Follower> follow() override { return nullptr; }
   void warn(const std::string&) override {}

@@ -1,0 +1,144 @@
+#include "trial.h"
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include <algorithm>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// Eager is run again up to this many times, to see whether it differs from itself.
+constexpr int kReruns = 3;
+/// If it does, a difference is gross beyond both this share of a tensor's norm and this multiple of
+/// eager's own.
+constexpr double kGrossShare = 0.02;
+constexpr double kGrossMultiple = 4;
+
+at::Tensor as_numbers(const at::Tensor& tensor) {
+  return tensor.to(at::kCUDA, tensor.is_complex() ? at::kComplexFloat : at::kFloat)
+      .nan_to_num(0, 0, 0);
+}
+
+double size_of(const at::Tensor& numbers) {
+  return numbers.abs().norm(2, at::kDouble).item<double>();
+}
+
+double distance(const at::Tensor& one, const at::Tensor& other) {
+  return size_of(as_numbers(one).sub(as_numbers(other)));
+}
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  const Placement all{nullptr,
+                      0,
+                      c10::scalarTypeToTypeMeta(at::kByte),
+                      {static_cast<int64_t>(storage.nbytes())},
+                      {1}};
+  return make_tensor(storage, all, 0, true);
+}
+
+/// A kernel that ignores torch's stream is on one of these.
+void wait_for_strays() {
+  for (cudaStream_t stream : {cudaStreamLegacy, cudaStreamPerThread}) {
+    check(cudaStreamSynchronize(stream), "wait for the kernels that missed a capture");
+  }
+}
+
+}  // namespace
+
+Trial::Trial(Call& call, const Observation& seen, const Births& more) : call_(call), seen_(seen) {
+  const c10::cuda::CUDAGuard device(seen.device);
+  for (const at::Tensor& tensor : call.inputs) save(tensor);
+  for (const at::Tensor& tensor : seen.watch->tensors()) save(tensor);
+  for (const WeakTensor& weak : seen.used) save(at::Tensor(weak.lock()));
+  for (const WeakTensor& weak : seen.leaves) {
+    const at::Tensor leaf(weak.lock());
+    if (leaf.defined()) save(gradients_.emplace_back(leaf, leaf.mutable_grad()).second);
+  }
+  const auto save_storage = [&](const WeakStorage& weak) {
+    if (auto storage = weak.lock()) save(bytes_of(c10::Storage(std::move(storage))));
+  };
+  for (const OutsideStorage& guard : seen.written) save_storage(guard.storage);
+  for (const auto& [_, storage] : more) save_storage(storage);
+  // A stray kernel would not wait for those copies.
+  c10::cuda::getCurrentCUDAStream().synchronize();
+}
+
+void Trial::save(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cuda()) return;
+  values_.save(tensor);
+  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  if (counter.enabled()) versions_.emplace_back(counter, counter.current_version());
+}
+
+void Trial::undo() {
+  const c10::cuda::CUDAGuard device(seen_.device);
+  wait_for_strays();
+  values_.restore();
+  for (auto& [counter, version] : versions_) counter.set_version(version);
+  for (const auto& [leaf, gradient] : gradients_) leaf.mutable_grad() = gradient;
+  for (const auto& [generator, position] : positions_) position.restore(generator);
+  c10::cuda::getCurrentCUDAStream().synchronize();
+}
+
+/// The changes come first, and are undefined where a tensor is as it was saved.
+Tensors Trial::outcome(Tensors results) const {
+  Tensors all = values_.changes();
+  for (const auto& [leaf, before] : gradients_) {
+    results.push_back(leaf.mutable_grad().is_same(before) ? at::Tensor() : leaf.mutable_grad());
+  }
+  for (const at::Tensor& tensor : results) {
+    all.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
+  }
+  return all;
+}
+
+Tensors Trial::eager_outcome() {
+  undo();
+  call_.run();
+  wait_for_strays();
+  return outcome(call_.result_tensors(*seen_.watch));
+}
+
+bool Trial::agree(const Tensors& one, const Tensors& other, const Tensors* eager_again) const {
+  if (one.size() != other.size()) return false;
+  const c10::InferenceMode no_autograd;
+  for (size_t i = 0; i < one.size(); ++i) {
+    if (!one[i].defined() && !other[i].defined()) continue;
+    const auto value = [&](const Tensors& tensors) {
+      return tensors[i].defined() || i >= values_.size() ? tensors[i] : values_.saved(i);
+    };
+    const at::Tensor a = value(one);
+    const at::Tensor b = value(other);
+    if (!a.defined() || !b.defined() || a.sizes() != b.sizes() || a.dtype() != b.dtype()) {
+      return false;
+    }
+    if (have_same_bits(a, b)) continue;
+    if (eager_again == nullptr) return false;
+    const double own = distance(b, value(*eager_again));
+    if (distance(a, b) > std::max(kGrossShare * size_of(as_numbers(b)), kGrossMultiple * own)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Trial::passes(Program& program) {
+  const c10::cuda::CUDAGuard device(seen_.device);
+  undo();
+  for (const Draw& draw : program.recording().draws) {
+    positions_.emplace_back(draw.generator, Position::of(draw.generator));
+  }
+  scratch.poison(c10::cuda::getCurrentCUDAStream());
+  const Tensors replayed = outcome(program.run(call_, call_.inputs));
+  const Tensors eager = eager_outcome();
+  if (agree(replayed, eager)) return true;
+  // A call that takes another path when it is captured rounds in another way.
+  if (seen_.asked_if_capturing) return agree(replayed, eager, &eager);
+  for (int i = 0; i < kReruns; ++i) {
+    const Tensors again = eager_outcome();
+    if (!agree(again, eager)) return agree(replayed, eager, &again);
+  }
+  return false;
+}
+
+}  // namespace cudagraph_ext::detail

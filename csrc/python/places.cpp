@@ -1,0 +1,103 @@
+#include "places.h"
+
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "dict_watch.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// Stands for a cell, a slot or a context variable with no value.
+PyObject* or_missing(PyObject* value) {
+  if (value != nullptr) return value;
+  PyErr_Clear();
+  return py::ellipsis().release().ptr();
+}
+
+/// A segment's door stands in a module's dict only while its parent runs.
+bool is_door(PyObject* value) {
+  static const py::handle door = package_name("_segments", "Door");
+  return reinterpret_cast<PyObject*>(Py_TYPE(value)) == door.ptr();
+}
+
+/// Attributes have no order that matters, and one that is deleted and set again changes its place.
+void read_dict(PyObject* dict, PyObject* names, std::vector<py::object>& values) {
+  c10::SmallVector<std::pair<PyObject*, PyObject*>, 32> items;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0;) {
+    if (is_named(names, key) && !is_door(value)) items.emplace_back(key, value);
+  }
+  if (names != Py_None) {
+    std::ranges::sort(items, {}, [](const auto& item) { return PyObject_Hash(item.first); });
+  }
+  for (const auto& item : items)
+    values.insert(values.end(), {borrowed(item.first), borrowed(item.second)});
+}
+
+/// A cache with a limit maps its keys to links. It shows the collector each link's key, and then
+/// its result.
+void read_cache(PyObject* cache, PyObject* dict, std::vector<py::object>& values) {
+  std::vector<PyObject*> shown;
+  const auto show = [](PyObject* object, void* list) {
+    static_cast<std::vector<PyObject*>*>(list)->push_back(object);
+    return 0;
+  };
+  Py_TYPE(cache)->tp_traverse(cache, show, &shown);
+  std::erase_if(shown, [](PyObject* it) {
+    return PyType_Check(it) && std::string_view(reinterpret_cast<PyTypeObject*>(it)->tp_name)
+                                   .starts_with("functools._lru_");
+  });
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t at = 0, i = 0; PyDict_Next(dict, &at, &key, &value) != 0; i += 2) {
+    const bool linked = std::string_view(Py_TYPE(value)->tp_name) == "functools._lru_list_elem";
+    values.push_back(borrowed(linked ? shown.at(i) : key));
+    values.push_back(borrowed(linked ? shown.at(i + 1) : value));
+  }
+}
+
+}  // namespace
+
+void read_place(PlaceKind kind, PyObject* object, PyObject* detail,
+                std::vector<py::object>& values) {
+  const auto take = [&](PyObject* value) {
+    values.push_back(py::reinterpret_steal<py::object>(or_missing(value)));
+  };
+  switch (kind) {
+    case PlaceKind::Dict:
+      return read_dict(object, detail, values);
+    case PlaceKind::Attributes:
+      return read_dict(owned(PyObject_GetAttrString(object, "__dict__")).ptr(), detail, values);
+    case PlaceKind::Sequence: {
+      // The base type's iterator, so that no subclass's code runs.
+      PyTypeObject* base = Py_TYPE(object);
+      while (base->tp_base != &PyBaseObject_Type && base != &PyODict_Type) base = base->tp_base;
+      for (const py::handle item : owned(base->tp_iter(object)))
+        values.push_back(borrowed(item.ptr()));
+      return;
+    }
+    case PlaceKind::Cell:
+      return take(PyCell_Get(object));
+    case PlaceKind::ContextVar: {
+      PyObject* value = nullptr;
+      PyContextVar_Get(object, nullptr, &value);
+      return take(value);
+    }
+    case PlaceKind::Slot:
+      return take(Py_TYPE(detail)->tp_descr_get(detail, object, nullptr));
+    case PlaceKind::Object:
+      values.push_back(borrowed(reinterpret_cast<PyObject*>(Py_TYPE(object))));
+      if (detail != Py_None) take(PyObject_GenericGetDict(object, nullptr));
+      return;
+    case PlaceKind::Cache:
+      return read_cache(object, detail, values);
+    case PlaceKind::Buffer:
+      return;
+  }
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,52 @@
+"""Whose code a file, a namespace or a class is."""
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
+STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+
+_triton = importlib.util.find_spec("triton")
+TRITON_FOLDER = os.path.dirname(_triton.origin) + os.sep if _triton and _triton.origin else None
+
+_PACKAGES = frozenset({"torch", "triton", __package__})
+_COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
+# Their globals are caches of what does not change, or are watched in another way.
+_STATELESS = frozenset(
+    {__package__, "abc", "enum", "importlib", "inspect", "linecache", "re", "typing", "warnings"}
+)
+
+
+def is_library(scope: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module of torch's, Triton's, ours or Python's own."""
+    name = str(scope.get("__name__"))
+    package, file = name.partition(".")[0], scope.get("__file__")
+    if package in _PACKAGES:
+        return True
+    if not isinstance(file, str):
+        return name in sys.builtin_module_names
+    standard = file.startswith(STANDARD_FOLDER) and "-packages" not in file
+    return standard and package in sys.stdlib_module_names
+
+
+@functools.lru_cache(maxsize=1024)
+def is_library_class(cls: type) -> bool:
+    module = sys.modules.get(str(cls.__module__))
+    return is_library(getattr(module, "__dict__", {"__name__": cls.__module__}))
+
+
+def is_compiler(module_name: object) -> bool:
+    return str(module_name).startswith(_COMPILERS)
+
+
+def keeps_state(scope: Mapping[str, Any]) -> bool:
+    """Whether a call can depend on what a module's globals hold."""
+    name = str(scope.get("__name__"))
+    return not is_library(scope) or not (is_compiler(name) or name.partition(".")[0] in _STATELESS)

@@ -1,0 +1,137 @@
+"""The state that hangs on code: globals, closures, classes, Python modules and caches."""
+
+import builtins
+import gc
+import os
+import sys
+import warnings
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from . import _C, _authors, _code
+from ._containers import HEAP_TYPE
+from ._knowledge import SPECIAL_METHODS
+from ._places import CACHE, CELL, DICT, SLOT, Path
+from ._walk import Walk, Way
+
+# With these as they were, a warning that was not shown is not shown the next time either.
+_SHOW_WARNINGS = frozenset({"filters", "defaultaction", "showwarning", "_showwarnmsg_impl"})
+
+
+def visit_globals(walk: Walk, prefix: str) -> None:
+    """Those of the code that has run, and what else any code can reach without being given it."""
+    root, names = Path(None, "", prefix), walk.names
+    for scope, used in walk.knowledge.globals.values():
+        library = _authors.is_library(scope)
+        walk.way = Way.LIBRARYS if library else Way.USERS
+        prefixes = ("",) if "globals" in used and not library else ()
+        walk.place(DICT, scope, (used, prefixes), root)
+        walk.reach_computed(scope, used, prefixes, root)
+        for name in used & scope.keys():
+            walk.reach(scope[name], Path(None, name, prefix), name in names.wide and not library)
+    walk.way = Way.LIBRARYS
+    walk.reach(torch.nn.Parameter, root)  # And so `Tensor`, whose methods any result has.
+    walk.watch_namespace(vars(builtins), names.every, (), Path(None, "builtins", prefix))
+    if walk.knowledge.warns:
+        walk.watch_namespace(vars(warnings), _SHOW_WARNINGS, (), Path(None, "warnings", prefix))
+    walk.way = Way.USERS
+    if not names.users.isdisjoint({"environ", "getenv"}):
+        walk.reach(vars(os.environ)["_data"], Path(None, "environ", prefix))
+    by_name = not names.users.isdisjoint({"modules", "import_module"})
+    for name in names.imports | (names.users if by_name else set()):
+        walk.reach(sys.modules.get(name), Path(None, name, prefix))
+
+
+def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -> None:
+    code, scope = function.__code__, function.__globals__
+    library = _authors.is_library(scope)
+    own = not library and "-packages" not in code.co_filename
+    if id(code) not in walk.knowledge.code:
+        if own or (function.__name__ == "forward" and not library):
+            walk.unrun.append((code, scope))
+        elif walk.knowledge.compiled:
+            walk.reach(vars(function).get("__wrapped__"), path)
+        return
+    walk.functions.add(id(code))
+    if walk.way == Way.LIBRARYS and not library:
+        walk.way = Way.USERS
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        contents = gc.get_referents(cell)
+        if _authors.is_compiler(scope.get("__name__")):
+            # Of a compiler's own state, only the way to what it compiled matters.
+            walk.reach_all(contents if name == "fn" else (), path)
+        elif name != "__class__":
+            walk.place(CELL, cell, None, Path(None, name, path.module))
+            on_a_path = not library and _code.read(code).follows_paths
+            walk.reach_all(contents, Path(None, name, path.module), on_a_path)
+    if not library:
+        walk.reach_all((function.__defaults__, function.__kwdefaults__), path)
+        walk.watch_dict_of(function, path, wide)
+    if own and walk.way != Way.WEAKLY:  # A notebook reloads these.
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            walk.place(SLOT, function, vars(FunctionType)[name], path)
+
+
+def visit_class(walk: Walk, cls: type, path: Path, wide: bool) -> None:
+    library = _authors.is_library_class(cls)
+    native = _C._native_class_name(cls).endswith(f".{cls.__name__}")
+    if native and not (library or _C._HAS_CALL_EVENTS):
+        judge_unseen_call(walk, cls, path)
+    if not cls.__flags__ & HEAP_TYPE:
+        return
+    path = Path(None, cls.__name__, path.module)
+    attributes = gc.get_referents(vars(cls))[0]  # The dict behind the read-only proxy.
+    prefixes: tuple[str, ...] = ()
+    if library:
+        walk.way = Way.LIBRARYS
+    else:
+        inherited = any(cls in other.__mro__ for other in walk.knowledge.wide_types)
+        prefixes = walk.prefixes_on(cls, wide or inherited)
+        for name in () if native else attributes.keys() & SPECIAL_METHODS:
+            judge_unseen_call(walk, attributes[name], Path(path, name, path.module))
+    # A hook's handle takes its number from a counter in its class.
+    names = walk.names.every - {"next_id"} if cls is RemovableHandle else walk.names.every
+    walk.watch_namespace(attributes, names, prefixes, path)
+    for base in cls.__bases__:
+        walk.reach(base, path, wide and not library)
+    walk.reach(type(cls), path)
+
+
+def visit_python_module(walk: Walk, module: ModuleType, path: Path, wide: bool) -> None:
+    attributes = vars(module)
+    walk.reach(type(module), path)
+    if not _authors.is_library(attributes):
+        return walk.watch_dict_of(module, path, wide)
+    if not _authors.keeps_state(attributes):
+        return walk.place(DICT, attributes, (walk.names.users, ()), path)
+    walk.place(DICT, attributes, (walk.names.every, ("",) if wide else ()), path)
+    walk.reach_attributes(attributes, walk.names.users, path, False)
+    walk.way = Way.LIBRARYS
+    return walk.reach_attributes(attributes, walk.names.every, path, False)
+
+
+def visit_cache(walk: Walk, cache: Any, path: Path) -> None:
+    """A function behind `functools.lru_cache` does not run, so its results stand in for it."""
+    function = vars(cache).get("__wrapped__")
+    walk.reach(function, path)
+    if _authors.is_library(getattr(function, "__globals__", {})):
+        return
+    # A cache with a limit shows the collector a key and a result for each entry, and then its dict.
+    shown = [it for it in gc.get_referents(cache) if not _is_caches_own_class(it)]
+    entries = [it for it in shown if type(it) is dict and it is not vars(cache)][-1]
+    limited = cache.cache_info().maxsize is not None
+    walk.place(CACHE, cache, entries, path)
+    walk.reach_all(shown[1 : 2 * len(entries) : 2] if limited else list(entries.values()), path)
+
+
+def judge_unseen_call(walk: Walk, function: object, path: Path) -> None:
+    """For a function that native code may call, of which no event tells."""
+    if cause := _C._objection_to_unseen_call(function):
+        walk.object(cause, path)
+
+
+def _is_caches_own_class(value: object) -> bool:
+    return isinstance(value, type) and value.__name__.startswith("_lru_")
