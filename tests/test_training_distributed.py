@@ -12,7 +12,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from programs import DEVICE, ON_GPU, TwoBlocks, batches, compare, convnet, mlp, run_in_fresh_process
+from programs import (
+    DEVICE,
+    ON_GPU,
+    TwoBlocks,
+    Watched,
+    batches,
+    compare,
+    convnet,
+    mlp,
+    run_in_fresh_process,
+)
 from torch.nn.parallel import DistributedDataParallel
 from training_programs import STEPS, fit, images, loss_of, run_steps, sgd, snapshot, whole_step
 
@@ -232,3 +242,21 @@ def test_every_rank_trains_as_in_eager(suite, backend, world_size, tmp_path):
                 failures.append(f"{file.name}: {outcome}")
     failures += [str(rank.exception()) for rank in ranks if rank.exception()]
     assert not failures, "\n".join(failures)
+
+
+def reduce_among_fake_ranks(world_size):
+    """The backend that torch has for tests makes one process pass for many."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+
+    def call(x):
+        dist.all_reduce(x)
+        return x.sin()
+
+    print(Watched(call, batches(1)[0]).objection)
+
+
+def test_a_collective_among_several_ranks_stays_out_of_graphs():
+    assert "rank" in run_in_fresh_process(reduce_among_fake_ranks, 2)
+    assert "rank" not in run_in_fresh_process(reduce_among_fake_ranks, 1)

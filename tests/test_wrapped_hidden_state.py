@@ -323,3 +323,40 @@ def test_a_model_that_had_nothing_to_replay_is_captured_once_it_can_be(no_grad):
             return results, [fast(x) for x in batches(SEGMENT_CALLS)]
 
     compare(program, replayed="somehow")
+
+
+def test_each_version_counter_in_one_storage_is_raised(no_grad):
+    def program(wrap):
+        flat = randn(3, 4, WIDTH)
+        parts = flat[0].data, flat[1].data, flat[2]
+
+        def call(x):
+            for times, part in enumerate(parts, 1):
+                for _ in range(times):
+                    part.add_(x)
+
+        fast = wrap(call)
+        for x in batches():
+            fast(x)
+        return flat, [it._version for it in (flat, *parts)]
+
+    compare(program)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:]])
+def test_an_input_that_the_call_stores_is_the_callers_own(view, no_grad):
+    def program(wrap):
+        stored, x, history = {}, randn(4, WIDTH), []
+
+        def call(x):
+            stored["last"] = view(x)
+            return x.sin()
+
+        fast = wrap(call)
+        for _ in range(12):
+            fast(x)
+            x.add_(1)
+            history.append(stored["last"].clone())
+        return history
+
+    compare(program, replayed=None)

@@ -25,7 +25,12 @@ LINKS = {
 }
 """Native objects that never change, and the attributes that lead on from them."""
 
-VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 """They show the collector the dict that they stand for."""
 
 # Native classes that tell a call nothing that changes, but through functions, which are judged.

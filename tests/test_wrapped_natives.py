@@ -1,0 +1,370 @@
+"""What native code and libraries keep or do: it is watched, or it keeps the call eager."""
+
+import collections
+import ctypes
+import datetime
+import functools
+import gc
+import hashlib
+import inspect
+import io
+import logging
+import operator
+import os
+import string
+import sys
+import threading
+import time
+import types
+import warnings
+import weakref
+import zlib
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import DEVICE, WIDTH, Watched, batches, compare, mlp, randn
+from torch import nn
+
+import torch_cudagraph_ext as cg
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+# Each of these returns a call, and a function that changes what the call returns.
+
+
+def a_function_that_a_stock_module_calls(patch):
+    return mlp(), lambda: patch.setattr(torch, "tanh", torch.sin)
+
+
+def a_method_of_a_stock_module(patch):
+    return mlp(), lambda: patch.setattr(nn.Tanh, "forward", lambda self, x: x.cos())
+
+
+def a_method_of_all_tensors(patch):
+    return lambda x: x.exp().sin(), lambda: patch.setattr(torch.Tensor, "sin", torch.Tensor.cos)
+
+
+def a_reflected_special_method(patch):
+    return lambda x: 2 * x.exp(), lambda: patch.setattr(torch.Tensor, "__rmul__", torch.Tensor.add)
+
+
+def a_special_method_that_a_class_gains(patch):
+    cls = type("Options", (), {})
+    options = cls()
+
+    def change():
+        cls.__bool__ = lambda self: False
+
+    return lambda x: x.sin() if options else x.cos(), change
+
+
+def a_constant_of_the_standard_library(patch):
+    return lambda x: x.sin() * len(string.digits), lambda: patch.setattr(string, "digits", "01")
+
+
+def the_command_line(patch):
+    patch.setattr(sys, "argv", ["train"])
+    return lambda x: x.sin() * len(sys.argv), lambda: sys.argv.append("--fast")
+
+
+def the_level_of_a_loggers_parent(patch):
+    parent = logging.getLogger("natives")
+    parent.setLevel(logging.INFO)
+
+    def call(x):
+        return x.sin() * logging.getLogger("natives.child").getEffectiveLevel()
+
+    return call, lambda: parent.setLevel(logging.ERROR)
+
+
+def a_module_with_a_standard_name(patch):
+    module = types.ModuleType("profile")
+    module.__file__, module.gains = "/project/profile.py", [2.0]
+    exec("def call(x): return x.sin() * gains[0]", vars(module))
+    return module.call, lambda: module.gains.insert(0, 3.0)
+
+
+def the_items_of_an_ordered_dict(patch):
+    gains = collections.OrderedDict(a=2.0)
+    items = gains.items()
+    return lambda x: x.sin() * sum(v for _, v in items), lambda: gains.update(b=1.0)
+
+
+def the_keys_of_a_dict(patch):
+    flags = {}
+    keys = flags.keys()
+    return lambda x: x.sin() if "sine" in keys else x.cos(), lambda: flags.update(sine=True)
+
+
+def a_bare_cell(patch):
+    cell = types.CellType(2.0)
+    return lambda x: x.sin() * cell.cell_contents, lambda: setattr(cell, "cell_contents", 3.0)
+
+
+def a_subclass_of_partial(patch):
+    gains = [2.0]
+    total = type("Total", (functools.partial,), {})(sum, gains)
+    return lambda x: x.sin() * total(), lambda: gains.append(1.0)
+
+
+def with_a_deep_gain():
+    model = nn.ModuleDict({"outer": nn.ModuleDict({"inner": nn.Identity()})})
+    model.outer.inner.gain = 2.0
+    return model, "outer.inner." + "niag"[::-1], lambda: setattr(model.outer.inner, "gain", 3.0)
+
+
+def a_path_given_to_attrgetter(patch):
+    model, path, change = with_a_deep_gain()
+    return lambda x: x.sin() * operator.attrgetter(path)(model), change
+
+
+def a_path_followed_in_a_loop(patch):
+    model, path, change = with_a_deep_gain()
+
+    def call(x):
+        value = model
+        for name in path.split("."):
+            value = getattr(value, name)
+        return x.sin() * value
+
+    return call, change
+
+
+def a_path_followed_by_reduce(patch):
+    model, path, change = with_a_deep_gain()
+    return lambda x: x.sin() * functools.reduce(getattr, path.split("."), model), change
+
+
+def a_namespace_that_is_compared(patch):
+    now, usual = types.SimpleNamespace(size=1), types.SimpleNamespace(size=1)
+    return lambda x: x.sin() if now == usual else x.cos(), lambda: setattr(now, "size", 2)
+
+
+def a_result_in_a_limited_cache(patch):
+    settings = functools.lru_cache(maxsize=4)(lambda key: {"gain": 2.0})
+    settings(0)
+    return lambda x: x.sin() * settings(1)["gain"], lambda: settings(1).update(gain=3.0)
+
+
+def a_cache_that_is_cleared(patch):
+    gains = [2.0]
+    table = functools.cache(lambda: torch.full((WIDTH,), gains[0], device=DEVICE))
+
+    def change():
+        gains[0] = 3.0
+        table.cache_clear()
+
+    return lambda x: x.sin() * table(), change
+
+
+class Amplifier:
+    def __init__(self):
+        self.gain = 2.0
+        self.library = torch.library.Library(f"natives_{id(self)}", "FRAGMENT")
+        self.library.define("amplify(Tensor x) -> Tensor")
+        self.operator = getattr(torch.ops, self.library.ns).amplify
+
+    def register(self, function):
+        self.library.impl("amplify", function, "CompositeExplicitAutograd")
+
+    def amplify(self, x):
+        return x * self.gain
+
+
+def a_list_that_only_an_operator_holds(patch):
+    amplifier, gains = Amplifier(), [2.0]
+    amplifier.register(lambda x: x * gains[0])
+    amplify = amplifier.operator
+    return lambda x: amplify(x).sin(), lambda keep=amplifier: gains.insert(0, 3.0)
+
+
+def an_object_that_only_an_operator_holds(patch):
+    amplifier = Amplifier()
+    amplifier.register(amplifier.amplify)
+    amplify = amplifier.operator
+    return lambda x: amplify(x).sin(), lambda: setattr(amplifier, "gain", 3.0)
+
+
+def the_target_of_a_weak_reference(patch):
+    owners = [Amplifier()]
+    owners[0].itself = owners[0]
+    reference = weakref.ref(owners[0])
+    return lambda x: x.sin() * getattr(reference(), "gain", 5.0), lambda: (
+        owners.clear(),
+        gc.collect(),
+    )
+
+
+def a_value_of_a_weak_dict(patch):
+    owners = [Amplifier()]
+    registry = weakref.WeakValueDictionary(owner=owners[0])
+    return lambda x: x.sin() if registry.get("owner") else x.cos(), owners.clear
+
+
+WATCHED = [
+    value
+    for value in list(globals().values())
+    if inspect.isfunction(value) and list(inspect.signature(value).parameters) == ["patch"]
+]
+
+
+@pytest.mark.parametrize("case", WATCHED)
+def test_the_watch_sees_the_change(case, monkeypatch):
+    call, change = case(monkeypatch)
+    x = randn(4, WIDTH)
+    before = call(x)
+    watched = Watched(call, x)
+    assert (watched.objection, watched.change) == ("", None)
+    change()
+    assert watched.change is not None
+    assert not torch.equal(call(x), before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", WATCHED)
+def test_replays_follow_the_change(case):
+    def program(wrap):
+        with pytest.MonkeyPatch.context() as patch:
+            call, change = case(patch)
+            fast = wrap(call)
+            with wrap.replaying():
+                results = [fast(x) for x in batches()]
+            change()
+            with wrap.replaying():
+                return results + [fast(x) for x in batches()]
+
+    compare(program, replayed="somehow")
+
+
+DIGEST = hashlib.sha256()
+LINES = io.StringIO("1\n" * 100)
+LOCK = threading.Lock()
+LIBC = ctypes.CDLL(None)
+CLOCKED = type("Clocked", (), {"now": property(time.gmtime), "__len__": os.getpid})()
+STAMPS = collections.defaultdict(time.time)
+WRITE = functools.partial(sys.__stderr__.write, "")
+
+
+def locks():
+    LOCK.acquire()
+    LOCK.release()
+
+
+UNREPEATABLE = {
+    "the clock": (lambda: time.perf_counter(), "time.perf_counter"),
+    "the date": (lambda: datetime.date.today(), "date.today"),
+    "a folder": (lambda: os.path.exists("/"), "posix.stat"),
+    "an extension": (lambda: zlib.crc32(b""), "zlib.crc32"),
+    "a C library": (lambda: LIBC.rand(), "ctypes.rand"),
+    "a hash object": (lambda: DIGEST.update(b"1"), "update"),
+    "a file's lines": (lambda: next(LINES), "LINES"),
+    "a lock": (locks, "lock"),
+    "the caller's frame": (lambda: inspect.currentframe().f_back, "_getframe"),
+    "a clock behind map": (lambda: list(map(time.gmtime, [None])), "time.gmtime"),
+    "a clock behind a dict": (lambda: STAMPS[0] and STAMPS.clear(), "time.time"),
+    "a special method": (lambda: len(CLOCKED), "posix.getpid"),
+    "a write behind partial": (lambda: WRITE(), "writes to a file"),
+}
+
+
+@pytest.mark.parametrize("case", UNREPEATABLE)
+def test_what_is_not_known_to_repeat_is_objected_to(case):
+    act, words = UNREPEATABLE[case]
+
+    def call(x):
+        act()
+        return x.sin()
+
+    call(randn(2))
+    assert words in Watched(call, randn(2)).objection
+
+
+def test_pure_functions_are_not_objected_to():
+    def call(x):
+        sizes = sorted(map(int, "2,1".split(",")), key=abs)
+        gain = float(np.sqrt(functools.reduce(operator.mul, sizes))) + len(os.path.join("a", "b"))
+        with torch.profiler.record_function("part"), torch.autocast(DEVICE, enabled=False):
+            return F.gelu(x) * gain
+
+    call(randn(2))
+    assert Watched(call, randn(2)).objection == ""
+
+
+def test_a_call_that_reads_the_clock_names_it_and_has_its_modules_replayed():
+    def program(wrap):
+        model = mlp()
+        fast = wrap(lambda x: model(x) * (time.time() > 0))
+        results = [fast(x) for x in batches(24)]
+        assert "time.time" in str(wrap.report) if wrap.graphing else True
+        return results
+
+    compare(program, replayed="segments")
+
+
+def test_a_warning_that_was_ignored_is_given_once_the_filters_change():
+    def call(x):
+        warnings.warn("old", DeprecationWarning, stacklevel=1)
+        return x.sin()
+
+    fast = cg.graphed(call)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        watched = Watched(call, randn(2))
+        assert (watched.objection, watched.change) == ("", None)
+        for x in batches():
+            fast(x)
+        warnings.simplefilter("error", DeprecationWarning)
+        assert watched.change is not None
+        with pytest.raises(DeprecationWarning):
+            fast(x)
+
+
+def test_a_cache_may_gain_entries_that_the_call_does_not_use():
+    square = functools.lru_cache(maxsize=8)(lambda n: n * n)
+    watched = Watched(lambda x: x * square(2), randn(2))
+    square(3)
+    assert watched.change is None
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x: id(x) % 2,
+        lambda x: x.data_ptr() % 64,
+        lambda x: x.storage_offset(),
+        lambda x: x.untyped_storage().nbytes(),
+    ],
+)
+def test_asking_which_object_an_input_is_or_where_it_lies_is_objected_to(ask):
+    assert "which object an input is" in Watched(lambda x: x * ask(x), randn(2)).objection
+    weight = randn(2)
+    assert Watched(lambda x: x * ask(weight), randn(2)).objection == ""
+
+
+def test_an_input_may_be_looked_up_in_a_dict_of_tensors():
+    def program(wrap):
+        special = randn(4, WIDTH)
+        gains = {special: 3.0}
+        fast = wrap(lambda x: x.sin() * gains.get(x, 2.0))
+        return [fast(x) for x in (*batches(), special, special, special, *batches())]
+
+    compare(program, replayed="somehow")
+
+
+def test_an_inputs_version_counts_where_the_call_reads_it():
+    x = randn(2)
+    watched = Watched(lambda x: x * x._version, x)
+    assert watched.change is None
+    x.add_(1)
+    assert watched.change is not None
+
+
+def test_an_input_with_any_attribute_is_not_taken_for_a_plain_one():
+    def program(wrap):
+        fast, marked = wrap(lambda x: x.sin() * vars(x).get("_weight", 2.0)), randn(4, WIDTH)
+        marked._weight = 3.0
+        return [fast(x) for x in (*batches(), marked, *batches())]
+
+    compare(program, replayed="somehow")
