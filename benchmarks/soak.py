@@ -3,12 +3,14 @@
     python -m benchmarks.soak --calls 100000
 
 Each thread has its own stream. All share a wrapper that is captured whole and one that runs as
-segments. In every round a thread also makes two wrappers of its own, makes them raise or run out
-of memory, and drops them. Memory is compared between the end of the first third and the end.
+segments, and take the gradients of its weights through the first. In every round a thread also
+trains a model of its own with a wrapped step, and makes two more wrappers, makes them raise or run
+out of memory, and drops them. Memory is compared between the end of the first third and the end.
 """
 
 import argparse
 import contextlib
+import copy
 import dataclasses
 import gc
 import mmap
@@ -17,8 +19,9 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,7 +32,7 @@ import torch_cudagraph_ext as cg
 THREADS = 4
 WIDTH = 32
 BATCH = 25  # Results are checked together, so that checking does not dominate.
-BATCHES = {"shared": 20, "segmented": 1, "own": 4}  # In one round.
+BATCHES = {"shared": 20, "segmented": 1, "own": 4, "gradients": 2, "steps": 1}  # In one round.
 CALLS_PER_ROUND = BATCH * sum(BATCHES.values())
 MIB = 1 << 20
 HOST_GROWTH_LIMIT = 16 * MIB  # The C allocator's own drift.
@@ -83,6 +86,32 @@ class Model(nn.Module):
         return self.second(hidden)
 
 
+@torch.enable_grad()
+def gradients_of(model: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(model(x).sin().sum(), list(model.parameters()))
+
+
+@torch.enable_grad()
+def train_step(model: nn.Module, x: Tensor) -> None:
+    model.zero_grad()
+    model(x).sin().sum().backward()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.sub_(weight.grad, alpha=0.01)  # type: ignore[arg-type]
+
+
+def joined(tensors: Iterable[Tensor | None]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors if tensor is not None])
+
+
+def trained_gradients(model: nn.Module, step: Callable[..., None], inputs: list[Tensor]) -> Tensor:
+    found = []
+    for x in inputs:
+        step(x)
+        found.append(joined(weight.grad for weight in model.parameters()))
+    return torch.stack(found)
+
+
 @dataclasses.dataclass(frozen=True)
 class Memory:
     host: int
@@ -103,6 +132,8 @@ class Outcome:
     calls: int
     replays: int
     wrong: int
+    gradients: int
+    wrong_gradients: int
     wrappers: int
     faults: int
     host_growth: int
@@ -111,6 +142,7 @@ class Outcome:
     def problems(self) -> list[str]:
         found = {
             "wrong results": self.wrong > 0,
+            "wrong gradients": self.wrong_gradients > 0,
             "host memory grew": self.host_growth > HOST_GROWTH_LIMIT,
             "GPU memory grew": self.gpu_growth > GPU_GROWTH_LIMIT,
             "most calls ran eagerly": torch.cuda.is_available() and 2 * self.replays < self.calls,
@@ -125,12 +157,18 @@ class Worker:
         self.blocks = blocks
         self.inputs = [torch.randn(rows, WIDTH, device=device) for _ in range(BATCH)]
         self.expected = torch.stack([Model(blocks)(x) for x in self.inputs])
+        self.gradients = torch.stack([joined(gradients_of(Model(blocks), x)) for x in self.inputs])
+        model = Model(copy.deepcopy(blocks))
+        self.trained = trained_gradients(model, partial(train_step, model), self.inputs)
         self.counts: Counter[str] = Counter()
 
     def run_round(self, shared: nn.Module, segmented: nn.Module, number: int) -> None:
         fault = (raise_injected, run_out_of_memory)[number % 2]
         self.check(shared, BATCHES["shared"])
         self.check(segmented, BATCHES["segmented"])
+        self.check_gradients(shared, holds=False)
+        self.check_gradients(shared, holds=True)
+        self.check_training()
         with self.own_wrapper(None) as own:
             self.check(own, BATCHES["own"] - 2)
             own.between = fault
@@ -154,6 +192,22 @@ class Worker:
             wrong = results.ne(self.expected).flatten(1).any(1).sum()
             self.counts.update(calls=BATCH, wrong=int(wrong))
 
+    def check_gradients(self, fast: nn.Module, *, holds: bool) -> None:
+        """If it `holds` them, the gradients are read only after the last call."""
+        found = (gradients_of(fast, x) for x in self.inputs)
+        flat = [joined(each) for each in (list(found) if holds else found)]
+        self.count_gradients(torch.stack(flat), self.gradients)
+
+    def check_training(self) -> None:
+        model = Model(copy.deepcopy(self.blocks))
+        step = cg.graphed(partial(train_step, model))
+        self.count_gradients(trained_gradients(model, step, self.inputs), self.trained)
+        self.counts.update(wrappers=1, replays=cg.explain(step).replays)
+
+    def count_gradients(self, found: Tensor, expected: Tensor) -> None:
+        wrong = found.ne(expected).any(1).sum()
+        self.counts.update(calls=BATCH, gradients=BATCH, wrong_gradients=int(wrong))
+
     def provoke(self, fast: nn.Module, calls: int) -> None:
         for x, expected in zip(self.inputs[:calls], self.expected, strict=False):
             self.counts.update(calls=1)
@@ -175,8 +229,8 @@ def soak(calls: int) -> Outcome:
     workers = [Worker(blocks, 4 + thread % 2, device) for thread in range(THREADS)]
     rounds = max(3, -(-calls // (THREADS * CALLS_PER_ROUND)))
 
-    # Measuring synchronizes the device, which no capture survives, so all threads stop for it.
-    # The threads outlive the last measurement: cuBLAS keeps memory for each thread and stream.
+    # All threads stop for a measurement, and they outlive the last one: cuBLAS keeps memory for
+    # each thread and stream.
     memory: list[Memory] = []
     pause = threading.Barrier(THREADS, action=lambda: memory.append(Memory.now()))
 
@@ -209,6 +263,8 @@ def soak(calls: int) -> Outcome:
         calls=counts["calls"],
         replays=counts["replays"] + cg.explain(shared).replays + cg.explain(segmented).replays,
         wrong=counts["wrong"],
+        gradients=counts["gradients"],
+        wrong_gradients=counts["wrong_gradients"],
         wrappers=counts["wrappers"],
         faults=counts["faults"],
         host_growth=last.host - warm.host,
@@ -233,6 +289,7 @@ def main() -> None:
     print(f"wrappers dropped     {outcome.wrappers:,}")
     print(f"faults injected      {outcome.faults:,}")
     print(f"wrong results        {outcome.wrong:,}")
+    print(f"wrong gradients      {outcome.wrong_gradients:,} of {outcome.gradients:,}")
     print(f"host memory growth   {outcome.host_growth / MIB:+.1f} MiB")
     print(f"GPU memory growth    {outcome.gpu_growth / MIB:+.1f} MiB")
     if problems := outcome.problems():

@@ -8,14 +8,24 @@ from benchmarks import soak
 
 def test_a_short_soak_has_no_wrong_result_and_keeps_no_gpu_memory():
     outcome = soak.soak(5000)
-    assert outcome.calls >= 5000 and outcome.faults >= outcome.wrappers // 2 > 0
-    assert outcome.wrong == 0, outcome
+    assert outcome.calls >= 5000 and outcome.faults >= outcome.wrappers // 3 > 0
+    assert outcome.wrong == outcome.wrong_gradients == 0 < outcome.gradients, outcome
     assert outcome.gpu_growth <= soak.GPU_GROWTH_LIMIT, outcome
     assert outcome.replays > outcome.calls // 2 or not ON_GPU, outcome
 
 
+def two_layers():
+    return torch.nn.ModuleList(torch.nn.Linear(soak.WIDTH, soak.WIDTH) for _ in range(2)).to(DEVICE)
+
+
 @torch.no_grad()
 def test_the_soak_counts_a_stale_result():
-    worker = soak.Worker(torch.nn.ModuleList([torch.nn.Tanh(), torch.nn.Tanh()]), 4, DEVICE)
+    worker = soak.Worker(two_layers(), 4, DEVICE)
     worker.check(lambda x: worker.expected[0], 1)
     assert worker.counts["wrong"] == soak.BATCH - 1
+
+
+def test_the_soak_counts_a_wrong_gradient():
+    worker = soak.Worker(two_layers(), 4, DEVICE)
+    worker.check_gradients(soak.Model(worker.blocks, torch.Tensor.neg_), holds=False)
+    assert worker.counts["wrong_gradients"] == soak.BATCH
