@@ -1,4 +1,4 @@
-"""Measures node controls, statistics, fallbacks and guards. Writes controls.json."""
+"""Measures node controls, statistics, fallbacks, guards and captures. Writes controls.json."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ def _for_inference(job: Job, row: Row) -> None:
 
 def _measure(flags: argparse.Namespace) -> Record:
     # These take seconds to import, and a report on saved runs needs none of them.
-    from benchmarks import fallbacks, node_controls
+    from benchmarks import capture_time, fallbacks, node_controls
 
     jobs: dict[str, Job] = {
         "priority": node_controls.priority,
@@ -30,6 +30,7 @@ def _measure(flags: argparse.Namespace) -> Record:
         "shapes": fallbacks.shapes,
         "floats": fallbacks.floats,
         "guards": fallbacks.guards,
+        "capture": capture_time.capture,
     }
     names = command.choose(flags.rows, jobs, "row")
     return command.measure(
