@@ -166,6 +166,15 @@ def test_a_kernel_outside_any_operator_may_write_to_a_strided_input(triton_multi
     compare(program)
 
 
+def test_a_compiled_function_with_a_constant_tensor_is_replayed(no_grad):
+    def program(wrap):
+        values = [float(index) for index in range(WIDTH)]
+        fast = wrap(torch.compile(lambda x: (x * torch.tensor(values, device=DEVICE)).sin()))
+        return [fast(x) for x in batches(12)]
+
+    compare(program, at_least=6)
+
+
 def drop_fft_plans(how):
     def program(wrap):
         fast, results = wrap(lambda x: torch.fft.ifft(torch.fft.fft(x).square()).abs()), []

@@ -263,6 +263,7 @@ UNREPEATABLE = {
     "a lock": (locks, "lock"),
     "the caller's frame": (lambda: inspect.currentframe().f_back, "_getframe"),
     "a clock behind map": (lambda: list(map(time.gmtime, [None])), "time.gmtime"),
+    "a clock as a key": (lambda: sorted([None], key=time.gmtime), "time.gmtime"),
     "a clock behind a dict": (lambda: STAMPS[0] and STAMPS.clear(), "time.time"),
     "a special method": (lambda: len(CLOCKED), "posix.getpid"),
     "a write behind partial": (lambda: WRITE(), "writes to a file"),
@@ -339,8 +340,9 @@ def test_a_cache_may_gain_entries_that_the_call_does_not_use():
 )
 def test_asking_which_object_an_input_is_or_where_it_lies_is_objected_to(ask):
     assert "which object an input is" in Watched(lambda x: x * ask(x), randn(2)).objection
-    weight = randn(2)
-    assert Watched(lambda x: x * ask(weight), randn(2)).objection == ""
+    if sys.version_info >= (3, 12):  # Earlier ones do not show what a function is asked about.
+        weight = randn(2)
+        assert Watched(lambda x: x * ask(weight), randn(2)).objection == ""
 
 
 def test_an_input_may_be_looked_up_in_a_dict_of_tensors():

@@ -18,6 +18,8 @@ TRITON_FOLDER = os.path.dirname(_triton.origin) + os.sep if _triton and _triton.
 
 _PACKAGES = frozenset({"torch", "triton", __package__})
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
+# Inductor's output has the model's constant tensors among its globals.
+_GENERATED = "torch._inductor.runtime.compile_tasks."
 # Their globals are caches of what does not change, or are watched in another way.
 _STATELESS = frozenset(
     {__package__, "abc", "enum", "importlib", "inspect", "linecache", "re", "typing", "warnings"}
@@ -49,4 +51,6 @@ def is_compiler(module_name: object) -> bool:
 def keeps_state(scope: Mapping[str, Any]) -> bool:
     """Whether a call can depend on what a module's globals hold."""
     name = str(scope.get("__name__"))
-    return not is_library(scope) or not (is_compiler(name) or name.partition(".")[0] in _STATELESS)
+    if name.startswith(_GENERATED) or not is_library(scope):
+        return True
+    return not (is_compiler(name) or name.partition(".")[0] in _STATELESS)

@@ -87,6 +87,20 @@ class Text:
         )
 
     @functools.cached_property
+    def passed_on(self) -> frozenset[tuple[str, ...]]:
+        """The globals that it uses as values, as ("time", "time") in `iter(time.time, 0)`."""
+        steps, found = self._instructions, set()
+        for at, step in enumerate(steps):
+            if step.opname != "LOAD_GLOBAL" or _calls_global(step):
+                continue
+            if sys.version_info < (3, 11) and not _is_argument(steps, at):
+                continue
+            dotted = list(itertools.takewhile(_loads_attribute, steps[at + 1 :]))
+            if not any(map(_calls, dotted)):
+                found.add(tuple(it.argval for it in (step, *dotted)))
+        return frozenset(found)
+
+    @functools.cached_property
     def inner_code(self) -> tuple[CodeType, ...]:
         return tuple(it for it in self.code.co_consts if isinstance(it, CodeType))
 
@@ -152,6 +166,17 @@ def _calls(step: dis.Instruction) -> bool:
     """From Python 3.12 on, the lowest bit of LOAD_ATTR's argument marks a method call."""
     marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) % 2 == 1
     return marked or step.opname == "LOAD_METHOD"
+
+
+def _is_argument(steps: list[dis.Instruction], at: int) -> bool:
+    """Python 3.10 marks no call, so this knows only a first argument and a last `key`."""
+    after = next(itertools.dropwhile(_loads_attribute, steps[at + 1 :]))
+    is_key = isinstance(after.argval, tuple) and after.argval[-1:] == ("key",)
+    return is_key or steps[at - 1].argval in ("map", "filter", "iter")
+
+
+def _loads_attribute(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def _loads_getattr(step: dis.Instruction) -> bool:

@@ -163,7 +163,7 @@ def _visit_object(walk: Walk, value: Any, path: Path, wide: bool) -> None:
         if not callable(value):
             name = _C._native_class_name(cls)
             walk.object(f"uses a {name}, whose state cannot be watched", path)
-    if callable(value) and not _C._HAS_CALL_EVENTS:
+    if callable(value) and not (_C._HAS_CALL_EVENTS or is_inert(cls)):
         _visit_code.judge_unseen_call(walk, value, path)
     if issubclass(cls, torch.nn.Module) or not _authors.is_compiler(cls.__module__):
         _visit_data.visit_instance(walk, value, path, wide)

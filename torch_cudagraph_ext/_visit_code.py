@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import warnings
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -40,9 +40,22 @@ def visit_globals(walk: Walk, prefix: str) -> None:
     walk.way = Way.USERS
     if not names.users.isdisjoint({"environ", "getenv"}):
         walk.reach(vars(os.environ)["_data"], Path(None, "environ", prefix))
+    _judge_passed_functions(walk, prefix)
     by_name = not names.users.isdisjoint({"modules", "import_module"})
     for name in names.imports | (names.users if by_name else set()):
         walk.reach(sys.modules.get(name), Path(None, name, prefix))
+
+
+def _judge_passed_functions(walk: Walk, prefix: str) -> None:
+    """No event tells of a built-in that native code calls, as `sorted` calls its key."""
+    for code, scope in walk.knowledge.code.values():
+        for first, *rest in () if _authors.is_library(scope) else _code.read(code).passed_on:
+            value, path = scope.get(first, vars(builtins).get(first)), Path(None, first, prefix)
+            for name in rest:
+                value = vars(value).get(name) if isinstance(value, ModuleType) else None
+                path = Path(path, name, prefix)
+            if isinstance(value, BuiltinFunctionType):
+                judge_unseen_call(walk, value, path)
 
 
 def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -> None:

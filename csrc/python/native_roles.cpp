@@ -53,6 +53,7 @@ constexpr Row kRows[] = {
     {AwaitsEvent, "torch._C._CudaEventBase", "wait"},
     {JoinsStreams, "torch.Stream", "wait_stream"},
     {SetsStream, "torch._C", "_cuda_setStream _accelerator_setStream"},
+    {SetsStream, "torch.Stream", "__enter__ __exit__"},
     {Seeds, "torch._C.Generator", "manual_seed seed set_offset get_offset __new__ graphsafe_*"},
     {SavesSeed, "torch._C.Generator", "set_state get_state initial_seed"},
     {TakesAddress, "torch._C.TensorBase", "data_ptr const_data_ptr"},
@@ -72,9 +73,8 @@ constexpr Row kRows[] = {
      "_is_torch_function_*enabled DisableTorchFunction* _disabled_torch_*_impl "
      "_get_privateuse1_backend_name _get_cpu_capability _LegacyVariableBase.__new__ _is_alias_of"},
     {Pure, "torch", "Size.* device.* dtype.* finfo.* iinfo.* return_types.* *Tensor.__new__"},
-    {Pure, "torch", "Stream.__new__ Event.__new__"},
-    {Pure, "torch", "storage.*.__new__"},
-    {Pure, "torch._C.StorageBase", "nbytes size element_size data_ptr copy_"},
+    {Pure, "torch", "Stream.__new__ Stream.__eq__ Event.__new__ _C._CudaStreamBase.__eq__"},
+    {Pure, "torch.*Storage*", "__new__ nbytes size element_size data_ptr copy_"},
     {Pure, "torch._C._distributed_c10d", "rank size wait name"},
     // The modes and flags of graphed/modes.cpp.
     {Pure, "torch._C",
