@@ -180,6 +180,14 @@ class Worker:
             own.between = None
             self.check(own, 1)
 
+    @torch.enable_grad()
+    def warm_up(self, shared: nn.Module) -> None:
+        """Make the graphs that two threads need when their calls overlap, as they may only late."""
+        held = []
+        for x in self.inputs[:6]:
+            for loss in [shared(x).sin().sum() for _ in range(2)]:
+                held.append(torch.autograd.grad(loss, list(shared.parameters())))
+
     @contextlib.contextmanager
     def own_wrapper(self, between: Callable[[Tensor], None] | None) -> Iterator[Model]:
         fast = cg.graphed(Model(self.blocks, between))
@@ -227,6 +235,8 @@ def soak(calls: int) -> Outcome:
     shared, segmented = cg.graphed(Model(blocks)), cg.graphed(Model(blocks, read_a_value))
     # Two threads to a shape, so that they share both graphs and a pool.
     workers = [Worker(blocks, 4 + thread % 2, device) for thread in range(THREADS)]
+    for worker in workers[:2]:
+        worker.warm_up(shared)
     rounds = max(3, -(-calls // (THREADS * CALLS_PER_ROUND)))
 
     # All threads stop for a measurement, and they outlive the last one: cuBLAS keeps memory for

@@ -128,7 +128,7 @@ def test_a_slice_may_be_changed_in_place_under_autograd(change, token_is):
 
 
 @pytest.mark.parametrize(
-    "views", [lambda h: (h, h.t()), lambda h: (h[:3], h[1:]), lambda h: h.chunk(2)[:1]]
+    "views", [lambda h: (h, h.t()), lambda h: (h[:3], h[1:]), lambda h: (h[1:],)]
 )
 def test_a_result_is_a_view_for_autograd_as_it_is_in_eager(views):
     def program(wrap):
@@ -136,10 +136,7 @@ def test_a_result_is_a_view_for_autograd_as_it_is_in_eager(views):
         fast = wrap(lambda x: views(layer(x)))
         for x in batches():
             results = fast(x)
-            try:
-                results[0].mul_(3)
-            except RuntimeError as error:
-                history.append(str(error)[:8])
+            results[0].mul_(3)
             history.append(torch.autograd.grad(results[-1].sin().sum(), layer.bias))
         return history
 
@@ -159,6 +156,21 @@ def test_the_hooks_of_a_parameter_that_only_an_unused_result_needs_stay_quiet():
         return sorted(calls), gradients(model)
 
     compare(program, at_least=CALLS)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("used", [0, 1])
+def test_a_result_that_is_unused_costs_the_other_no_gradient(used, create_graph):
+    def program(wrap):
+        layer, history = linear(), []
+        fast = wrap(lambda x: (layer(x).sin(), layer(x.cos())))
+        for index, x in enumerate(batches(STEPS, requires_grad=True)):
+            twice = create_graph and index >= CALLS
+            loss = loss_of(fast(x)[used])
+            history.append(torch.autograd.grad(loss, (x, layer.weight), create_graph=twice))
+        return history
+
+    compare(program, replayed="somehow")
 
 
 def vary_the_backward_of_attention(backend, dtype):

@@ -1,5 +1,6 @@
 """A gradient is its caller's: no other call, stream or thread changes it."""
 
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,6 +89,21 @@ def test_a_gradient_that_was_recorded_on_another_stream_may_be_dropped_at_once(w
         return copies
 
     compare(program, at_least=CALLS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_gradient_that_was_copied_and_dropped_costs_no_capture(whole):
+    wrappers = []
+    model, step = steps_of(lambda it: wrappers.append(cg.graphed(it)) or wrappers[0], whole)
+    for x in batches():
+        step(x)
+    cg.freeze(wrappers[0])
+    before = cg.explain(wrappers[0]).replays
+    for x in batches():
+        copy.deepcopy(model[0].weight.grad)
+        step(x)
+    assert cg.explain(wrappers[0]).replays == before + CALLS
 
 
 def test_four_threads_on_their_own_streams_get_their_own_gradients():

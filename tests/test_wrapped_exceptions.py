@@ -70,7 +70,8 @@ def stream_state():
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_failed_call_leaves_what_eager_leaves_and_the_next_works(fault, phase):
     def program(wrap):
-        model, results = Faulty(fault, lurking=wrap.graphing and phase == "captured"), []
+        lurks = wrap.graphing and phase == "captured" and fault is not out_of_memory
+        model, results = Faulty(fault, lurking=lurks), []
         fast = wrap(model)
         results += [fast(x) for x in batches(PHASES[phase])]
         model.failing = not model.lurking
@@ -83,6 +84,15 @@ def test_a_failed_call_leaves_what_eager_leaves_and_the_next_works(fault, phase)
             return results + [fast(x) for x in batches(SEGMENT_CALLS)]
 
     compare(program, replayed="somehow")
+
+
+def test_a_call_whose_capture_alone_runs_out_of_memory_is_made_eagerly():
+    def program(wrap):
+        model = Faulty(out_of_memory, lurking=wrap.graphing)
+        fast = wrap(model)
+        return [fast(x) for x in batches(PHASES["captured"] + 1)], model.count, randn(3)
+
+    compare(program, replayed="never")
 
 
 def test_a_call_that_always_raises_raises_every_time():
@@ -155,7 +165,7 @@ def test_failed_captures_leak_no_memory():
             fast = cg.graphed(Faulty(fault, lurking=True))
             for x in batches(PHASES["captured"]):
                 fast(x)
-            assert isinstance(outcome(fast, x), tuple)
+            assert isinstance(outcome(fast, x), tuple) == (fault is not out_of_memory)
         torch.cuda.synchronize()
         del fast, x
         gc.collect()

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _C, _authors, _code
 from ._containers import HEAP_TYPE
+from ._kinds import is_inert
 from ._knowledge import SPECIAL_METHODS
 from ._places import CACHE, CELL, DICT, SLOT, Path
 from ._walk import Walk, Way
@@ -91,7 +92,7 @@ def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -
 def visit_class(walk: Walk, cls: type, path: Path, wide: bool) -> None:
     library = _authors.is_library_class(cls)
     native = _C._native_class_name(cls).endswith(f".{cls.__name__}")
-    if native and not (library or _C._HAS_CALL_EVENTS):
+    if native and not (library or _C._HAS_CALL_EVENTS or is_inert(cls)):
         judge_unseen_call(walk, cls, path)
     if not cls.__flags__ & HEAP_TYPE:
         return

@@ -369,7 +369,7 @@ bool blames_capture(std::string_view error) {
   const std::string_view line = error.substr(0, error.find('\n'));
   return std::ranges::any_of(
       std::array{"stream is capturing", "graph capture", "stream capture", "capture mode",
-                 "previous error during capture"},
+                 "previous error during capture", "uncaptured work"},
       [&](const char* phrase) { return line.find(phrase) != std::string_view::npos; });
 }
 

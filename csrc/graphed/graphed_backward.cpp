@@ -18,6 +18,8 @@ using Route = Tape::Route;
 /// For the node, a shared cast, and what must come after that.
 constexpr uint64_t kFewestNumbers = 3;
 
+bool any(const std::vector<bool>& flags) { return std::ranges::count(flags, true) > 0; }
+
 }  // namespace
 
 void GraphedBackward::release_variables() {
@@ -47,14 +49,14 @@ void GraphedBackward::connect(Call& call, at::TensorList outputs) {
 }
 
 // The graph may add up the uses of a tensor only if they are the first terms of its sum.
-Tape::Routes GraphedBackward::routes() {
+Tape::Routes GraphedBackward::routes(const std::vector<bool>& unreached) {
   const std::vector<Tape::Exit>& exits = pair_->tape().exits();
   const std::vector<bool> shared = casts_ ? casts_->close() : std::vector<bool>();
   Tape::Routes routes(exits.size());
   for (size_t i = 0; i < exits.size(); ++i) {
-    routes[i] = exits[i].cast && !shared[*exits[i].cast] ? Route::Inside
-                : task_should_compute_output(i)          ? Route::Own
-                                                         : Route::None;
+    routes[i] = exits[i].cast && !shared[*exits[i].cast]         ? Route::Inside
+                : !unreached[i] && task_should_compute_output(i) ? Route::Own
+                                                                 : Route::None;
   }
   for (size_t i = 0; i < shared.size(); ++i) {
     if (shared[i]) routes[(*pair_->tape().casts())[i].exit] = Route::None;
@@ -69,11 +71,12 @@ Tape::Routes GraphedBackward::routes() {
   return routes;
 }
 
-Tensors GraphedBackward::recompute(at::TensorList gradients, autograd::edge_list& roots) {
+Tensors GraphedBackward::recompute(at::TensorList gradients, const std::vector<bool>& unreached,
+                                   autograd::edge_list& roots) {
   if (casts_) casts_->close();
   std::vector<bool> needed(num_outputs());
   for (size_t i = 0; i < needed.size(); ++i) {
-    needed[i] = !pair_->tape().exits()[i].cast && task_should_compute_output(i);
+    needed[i] = !pair_->tape().exits()[i].cast && !unreached[i] && task_should_compute_output(i);
   }
   return pair_->recompute(forward, gradients, needed, roots);
 }
@@ -93,10 +96,6 @@ void GraphedBackward::replace_after_pass(autograd::edge_list roots) {
 /// In eager, what only an unused result depends on is no part of the pass, and its hooks stay
 /// quiet.
 void GraphedBackward::prune(const autograd::variable_list& gradients) {
-  std::vector<bool> defined(gradients.size());
-  for (size_t i = 0; i < defined.size(); ++i) defined[i] = gradients[i].defined();
-  const auto any = [](const std::vector<bool>& dead) { return std::ranges::count(dead, true) > 0; };
-  if (!any(pair_->tape().unreached(defined))) return;
   const std::vector<bool>& dead = pair_->tape().unreached(reached_inputs(*this, gradients));
   if (any(dead)) prune_edges(*this, dead);
 }
@@ -106,18 +105,21 @@ autograd::variable_list GraphedBackward::apply(autograd::variable_list&& gradien
   if (replaced_) return std::move(gradients);
   TORCH_CHECK(pair_, autograd::ERR_BACKWARD_TWICE);
   pair_->refuse_inner_hooks(*this);
+  std::vector<bool> defined(gradients.size());
+  for (size_t i = 0; i < defined.size(); ++i) defined[i] = gradients[i].defined();
+  const std::vector<bool>& unreached = pair_->tape().unreached(defined);
   Tensors found;
   autograd::edge_list roots;
   if (c10::GradMode::is_enabled()) {
-    found = recompute(gradients, roots);
+    found = recompute(gradients, unreached, roots);
   } else {
-    found = pair_->backward(forward, gradients, routes());
+    found = pair_->backward(forward, gradients, routes(unreached));
     const auto elsewhere = [own = stream()](const autograd::Edge& edge) {
       return edge.is_valid() && edge.function->stream() != own;
     };
     if (pair_->lends() && std::ranges::any_of(next_edges(), elsewhere)) pair_->lose_track();
   }
-  if (!std::ranges::all_of(gradients, &at::Tensor::defined)) prune(gradients);
+  if (any(unreached)) prune(gradients);
   if (!roots.empty()) replace_after_pass(std::move(roots));
   found.resize(num_outputs());
   return {std::make_move_iterator(found.begin()), std::make_move_iterator(found.end())};

@@ -29,8 +29,9 @@ class GraphedBackward : public torch::autograd::Node {
   torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override;
 
  private:
-  [[nodiscard]] Tape::Routes routes();
-  Tensors recompute(at::TensorList gradients, torch::autograd::edge_list& roots);
+  [[nodiscard]] Tape::Routes routes(const std::vector<bool>& unreached);
+  Tensors recompute(at::TensorList gradients, const std::vector<bool>& unreached,
+                    torch::autograd::edge_list& roots);
   void replace_after_pass(torch::autograd::edge_list roots);
   void prune(const torch::autograd::variable_list& gradients);
 

@@ -26,6 +26,14 @@ const void* context_of(const c10::Storage& storage) {
   return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get_context();
 }
 
+/// Once a storage has had a Python object, as for `deepcopy`, the two keep each other for good.
+bool is_held(const c10::Storage& storage, size_t expected) {
+  const size_t count = storage.use_count();
+  return count > expected &&
+         (count > expected + 1 ||
+          !storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference());
+}
+
 /// The allocator heeds this when a block is freed, which a lent one never is.
 void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
   if (tensor.has_storage()) {
@@ -62,8 +70,8 @@ bool Loan::is_over(c10::Stream stream) {
       prefetch(blocks_[i + kPrefetchDistance].storage.unsafeGetStorageImpl(), 64);
     }
     Block& block = blocks_[i];
-    over &= block.storage.use_count() <= 1 + std::exchange(block.excused, 0) &&
-            context_of(block.storage) == block.context;
+    const size_t expected = 1 + std::exchange(block.excused, 0);
+    over = over && !is_held(block.storage, expected) && context_of(block.storage) == block.context;
   }
   return over;
 }

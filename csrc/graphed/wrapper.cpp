@@ -98,9 +98,12 @@ void Wrapper::call_segment(Site& site, Call& call) {
   if (aside == nullptr && may_use_gpu(call)) {
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     call.signature.add(stream.device_index());
-    if (is_capturing(stream)) aside = kNestedNote;
-    // A graph's kernels run in the context in which they were captured.
-    if (is_green(stream)) aside = "It stepped aside on the stream of a green context.";
+    if (is_capturing(stream)) {
+      aside = kNestedNote;
+    } else if (is_green(stream)) {
+      // A graph's kernels run in the context in which they were captured.
+      aside = "It stepped aside on the stream of a green context.";
+    }
   }
   if (aside != nullptr) [[unlikely]] {
     if (site.segment) return call.run();

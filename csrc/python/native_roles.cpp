@@ -99,6 +99,7 @@ constexpr Row kRows[] = {
     {DrawsInNumpy, "numpy.random", "*"},
     {Unknown, "numpy", "*fromfile *tofile *.dump datetime64.*"},
     {Pure, "", "numpy.* optree.* pydantic_core.* cupy.cuda.stream.*"},
+    {Pure, "triton._C.libtriton", "native_specialize_impl"},  // Called from generated code.
     {Extension, "", "cupy._core.raw.RawKernel.__call__ cupy.cuda.function.Function.__call__"},
 };
 
