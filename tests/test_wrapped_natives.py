@@ -159,12 +159,24 @@ def a_cache_that_is_cleared(patch):
     return lambda x: x.sin() * table(), change
 
 
+LIBRARIES = []
+
+
+@pytest.fixture(autouse=True)
+def destroyed_libraries():
+    """One that is merely collected leaves its operators in `torch.ops`, and breaks Inductor."""
+    yield
+    while LIBRARIES:
+        LIBRARIES.pop()._destroy()
+
+
 class Amplifier:
     def __init__(self):
         self.gain = 2.0
-        self.library = torch.library.Library(f"natives_{id(self)}", "FRAGMENT")
+        self.library = torch.library.Library(f"natives_{len(LIBRARIES)}", "FRAGMENT")
         self.library.define("amplify(Tensor x) -> Tensor")
         self.operator = getattr(torch.ops, self.library.ns).amplify
+        LIBRARIES.append(self.library)
 
     def register(self, function):
         self.library.impl("amplify", function, "CompositeExplicitAutograd")
@@ -236,6 +248,33 @@ def test_replays_follow_the_change(case):
                 return results + [fast(x) for x in batches()]
 
     compare(program, replayed="somehow")
+
+
+def test_an_operators_object_that_cannot_be_held_weakly_is_an_objection():
+    class Slotted:
+        __slots__ = ()
+
+        def amplify(self, x):
+            return x * 2
+
+    amplifier = Amplifier()
+    amplifier.register(Slotted().amplify)
+    amplify = amplifier.operator
+    assert "__weakref__" in Watched(lambda x: amplify(x), randn(2)).objection
+
+
+def test_an_object_is_not_kept_alive_by_a_call_of_its_native_slot():
+    class Record(collections.OrderedDict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value)
+
+    def call(x):
+        record = Record(x=x)
+        reference = weakref.ref(record)
+        del record
+        return reference() is None
+
+    assert Watched(call, randn(2)).result is True
 
 
 DIGEST = hashlib.sha256()

@@ -110,6 +110,8 @@ class Knowledge:
         """Whether the last call did something that says more than its state can."""
         self.in_operators: frozenset[CodeType] = frozenset()
         self.receivers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.lost_receiver: str | None = None
+        """The class of one that cannot be held weakly, and so cannot be watched."""
         self.hidden: dict[int, weakref.ref[FunctionType]] = {}
         """Functions that ran, though no name leads to them, for as long as they live."""
         self._sought: set[int] = set()
@@ -120,17 +122,29 @@ class Knowledge:
 
     def learn(self, call: Followed) -> bool:
         """Return whether the call has shown that there is more to watch."""
-        before = self.compiled, self.warns, self.compares_objects
+        before = self._findings()
         self.compiled |= call.compiled
         self.warns |= call.warned
         self.objected = call.objected
         self.compares_objects |= call.hashed_input
         self.in_operators |= call.in_operators
-        self.receivers.update(
-            {key: it for key, it in call.receivers.items() if type(it).__weakrefoffset__}
-        )
-        grown = self.add(call.code) | self._widen(call.wide_types)
-        return grown or before != (self.compiled, self.warns, self.compares_objects)
+        grown = self._add_receivers(call.receivers) | self.add(call.code)
+        return self._widen(call.wide_types) or grown or before != self._findings()
+
+    def _findings(self) -> tuple[object, ...]:
+        flags = self.compiled, self.warns, self.compares_objects
+        return *flags, self.in_operators, self.lost_receiver
+
+    def _add_receivers(self, found: dict[int, object]) -> bool:
+        """Empty `found`, so that those which the call made die. Return whether any other is new."""
+        known = set(self.receivers)
+        for key in list(found):
+            if type(found[key]).__weakrefoffset__:
+                self.receivers[key] = found[key]
+            else:
+                self.lost_receiver = type(found[key]).__name__
+        found.clear()
+        return not known.issuperset(self.receivers)
 
     def add(self, found: Iterable[tuple[CodeType, Namespace]]) -> bool:
         """Return whether any of the code is new. Threads may read while another adds."""

@@ -53,9 +53,12 @@ class State:
             ):
                 break
         knowledge.generators = walk.generators
+        walk.way = Way.USERS
         if name := knowledge.lost_closure():
-            walk.way = Way.USERS
             walk.object("runs a closure that cannot be found", Path(None, name, prefix))
+        if name := knowledge.lost_receiver:
+            cause = "has an operator run a method of an object with no __weakref__"
+            walk.object(cause, Path(None, name, prefix))
         self.places, self.tensors, self.scripts = walk.places(), walk.tensors, walk.scripts
         unwatched = None if knowledge.objected else walk.objection
         self.objection = unwatched or _objections.find(knowledge, walk.trainers)

@@ -59,10 +59,9 @@ bool is_descriptor(PyObject* object) {
          Py_TYPE(object) == &PyWrapperDescr_Type;
 }
 
-/// The functions of Cython and nanobind, and the bound form of a slot.
+/// The functions of Cython and nanobind.
 bool is_function_object(PyObject* object) {
-  return has_one_of(Py_TYPE(object)->tp_name,
-                    {"cython_function", "nanobind.nb_", "method-wrapper"});
+  return has_one_of(Py_TYPE(object)->tp_name, {"cython_function", "nanobind.nb_"});
 }
 
 /// Null unless it is a function of ctypes.
@@ -126,6 +125,14 @@ std::optional<NativeCall> NativeCall::of(PyObject* callable, PyObject* first_arg
   if (PyInstanceMethod_Check(callable)) {
     return of(PyInstanceMethod_GET_FUNCTION(callable), first_argument);
   }
+  // The bound form of a slot, such as `super().__setitem__`.
+  if (std::string_view(Py_TYPE(callable)->tp_name) == "method-wrapper") {
+    const auto part = [&](const char* name) {
+      return owned(PyObject_GetAttrString(callable, name));
+    };
+    auto* owner = reinterpret_cast<PyTypeObject*>(part("__objclass__").ptr());
+    return of(_PyType_Lookup(owner, part("__name__").ptr()), part("__self__").ptr());
+  }
   if (PyCFunction_Check(callable)) {
     const auto& function = *reinterpret_cast<PyCFunctionObject*>(callable);
     return NativeCall{callable, is_bound(function) ? function.m_self : first_argument,
@@ -159,11 +166,6 @@ std::string NativeCall::name() const {
   if (is_descriptor(callable)) {
     return native_class_name(PyDescr_TYPE(callable)) + "." +
            std::string(utf8(PyDescr_NAME(callable)));
-  }
-  if (std::string_view(Py_TYPE(callable)->tp_name) == "method-wrapper") {
-    const py::object owner = owned(PyObject_GetAttrString(callable, "__objclass__"));
-    return native_class_name(reinterpret_cast<PyTypeObject*>(owner.ptr())) + "." +
-           text_attribute(callable, "__name__");
   }
   return is_function_object(callable) ? text_attribute(callable, "__module__") + "." +
                                             text_attribute(callable, "__qualname__")

@@ -107,6 +107,9 @@ void PythonFollower::finish() {
   unhook();
   resume_collector();
   found_->call_events.reset();
+  // A callable may hold the call's tensors, which must not seem to outlive it.
+  found_->open_calls.clear();
+  found_->natives.clear();
   if (!judges_) return;
   const auto objection = closing_objection();
   const py::object followed = owned_name("_knowledge", "Followed")(
@@ -114,7 +117,6 @@ void PythonFollower::finish() {
       hashed_input_, warned_, objected_);
   const py::tuple verdict = found_->site.attr("learn")(found_->token, followed, found_->children);
   found_new_code_ = verdict[0].cast<bool>();
-  found_->receivers.clear();  // One that the call made must be gone before its state is watched.
   {
     const std::lock_guard lock(mutex_);
     scopes_.clear();
