@@ -12,15 +12,16 @@ include(cmake/dependencies.cmake)
 
 # The engine. Its two lowest folders compile without torch's precompiled headers.
 
-file(GLOB plan_sources CONFIGURE_DEPENDS csrc/plan/*.cpp)
+file(GLOB plan_sources CONFIGURE_DEPENDS csrc/ir/*.cpp csrc/passes/*.cpp csrc/policy/*.cpp)
 add_library(cudagraph_ext_plan OBJECT ${plan_sources})
 
 file(GLOB driver_sources CONFIGURE_DEPENDS csrc/driver/*.cpp csrc/driver/*.cu)
 add_library(cudagraph_ext_driver OBJECT ${driver_sources})
 target_link_libraries(cudagraph_ext_driver PRIVATE cudagraph_ext::torch)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS
-     csrc/trace/*.cpp csrc/graph/*.cpp csrc/graphed/*.cpp csrc/ops/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS
+     csrc/compat/*.cpp csrc/trace/*.cpp csrc/capture/*.cpp csrc/exec/*.cpp csrc/graph/*.cpp
+     csrc/wrapper/*.cpp csrc/frontends/ops/*.cpp csrc/frontends/torchscript/*.cpp)
 add_library(cudagraph_ext SHARED ${engine_sources})
 target_link_libraries(cudagraph_ext
   PRIVATE cudagraph_ext_plan cudagraph_ext_driver ${CMAKE_DL_LIBS}
@@ -39,7 +40,7 @@ function(link_engine target)
 endfunction()
 
 if(CUDAGRAPH_EXT_PYTHON)
-  file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  file(GLOB python_sources CONFIGURE_DEPENDS csrc/frontends/python/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${python_sources})
   link_engine(_C)
   target_link_libraries(_C PRIVATE "${TORCH_ROOT}/lib/libtorch_python.so")

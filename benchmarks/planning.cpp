@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "../csrc/plan/rewiring.h"
+#include "../csrc/passes/rewiring.h"
 
 namespace {
 

@@ -20,7 +20,7 @@ if(CUDAGRAPH_EXT_PYTHON)
   write_package_config("${CUDAGRAPH_EXT_PACKAGE_DIR}/share/cmake/cudagraph_ext" .)
 
   file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc" csrc/*.h)
-  list(FILTER headers EXCLUDE REGEX "^python/")
+  list(FILTER headers EXCLUDE REGEX "^frontends/python/")
   set(copies)
   foreach(header IN LISTS headers)
     set(copy "${CUDAGRAPH_EXT_PACKAGE_DIR}/include/cudagraph_ext/${header}")

@@ -6,6 +6,6 @@
 #include <torch/csrc/jit/serialization/import.h>
 
 #include "driver/error.h"
+#include "frontends/torchscript/wrappers.h"
 #include "graph/graph.h"
 #include "graph/options.h"
-#include "ops/wrappers.h"

@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "../plan/device_ranking.h"
+#include "../policy/device_ranking.h"
 
 namespace cudagraph_ext::detail {
 

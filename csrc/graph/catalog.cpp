@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "../capture/disposal.h"
+#include "../capture/recording.h"
 #include "../driver/error.h"
-#include "../plan/toggles.h"
-#include "disposal.h"
-#include "recording.h"
+#include "../passes/toggles.h"
 #include "spelling.h"
 
 namespace cudagraph_ext::detail {

@@ -9,8 +9,8 @@
 
 #include "../driver/handle.h"
 #include "../driver/kernel.h"
-#include "../plan/operator.h"
-#include "overlap.h"
+#include "../exec/overlap.h"
+#include "../ir/operator.h"
 #include "selector.h"
 
 namespace cudagraph_ext::detail {

@@ -13,10 +13,10 @@
 #include <utility>
 #include <vector>
 
+#include "../capture/capture_mode.h"
 #include "../driver/error.h"
 #include "../driver/transfer.h"
-#include "../plan/node_filter.h"
-#include "capture_mode.h"
+#include "../ir/node_filter.h"
 #include "debug_print_options.h"
 #include "kernel_node_attribute.h"
 #include "node.h"

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "capture.h"
+#include "../capture/capture.h"
 #include "graph_state.h"
 #include "options.h"
 #include "registry.h"

@@ -1,10 +1,10 @@
 #include <c10/cuda/CUDAGuard.h>
 
+#include "../capture/recording.h"
 #include "../driver/streams.h"
 #include "graph_state.h"
 #include "launch_log.h"
 #include "options.h"
-#include "recording.h"
 
 namespace cudagraph_ext::detail {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <c10/cuda/CUDAGuard.h>
 
+#include "../capture/pool.h"
 #include "../trace/tracer.h"
 #include "options.h"
-#include "pool.h"
 #include "spelling.h"
 #include "wrapper_rules.h"
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "executable.h"
+#include "../exec/executable.h"
 #include "graph.h"
 #include "toggle_mask.h"
 

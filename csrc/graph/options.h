@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "../plan/device_ranking.h"
+#include "../policy/device_ranking.h"
 
 namespace cudagraph_ext {
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "../plan/node_filter.h"
-#include "../plan/operator.h"
+#include "../ir/node_filter.h"
+#include "../ir/operator.h"
 
 namespace cudagraph_ext::detail {
 

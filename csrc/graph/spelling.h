@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "../plan/device_ranking.h"
-#include "capture_mode.h"
+#include "../capture/capture_mode.h"
+#include "../policy/device_ranking.h"
 #include "kernel_node_attribute.h"
 
 // How values are written in messages, and how users write them.

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "capture_mode.h"
+#include "../capture/capture_mode.h"
 
 namespace cudagraph_ext {
 

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "../plan/toggles.h"
+#include "../passes/toggles.h"
 #include "selector.h"
 
 namespace cudagraph_ext::detail {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "../capture/disposal.h"
+#include "../capture/recording.h"
 #include "../trace/tracer.h"
-#include "disposal.h"
 #include "graph_state.h"
 #include "options.h"
-#include "recording.h"
 #include "registry.h"
 #include "spelling.h"
 

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "../plan/range_map.h"
-#include "extent.h"
+#include "../compat/extent.h"
+#include "../ir/range_map.h"
 
 namespace cudagraph_ext::detail {
 

@@ -6,7 +6,7 @@
 #include <bit>
 #include <string_view>
 
-#include "extent.h"
+#include "../compat/extent.h"
 
 namespace cudagraph_ext::detail {
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "../plan/operator.h"
+#include "../ir/operator.h"
 #include "allocations.h"
 #include "outside.h"
 

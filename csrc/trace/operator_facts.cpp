@@ -7,7 +7,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "../plan/words.h"
+#include "../ir/words.h"
 
 namespace cudagraph_ext::detail {
 namespace {

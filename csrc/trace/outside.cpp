@@ -6,7 +6,7 @@
 #include <cstring>
 #include <span>
 
-#include "extent.h"
+#include "../compat/extent.h"
 
 namespace cudagraph_ext::detail {
 namespace {

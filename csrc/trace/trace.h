@@ -10,7 +10,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "../plan/operator.h"
+#include "../ir/operator.h"
 #include "outside.h"
 #include "reason.h"
 #include "weight_casts.h"

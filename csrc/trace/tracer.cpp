@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <tuple>
 
+#include "../compat/torch_compat.h"
 #include "fingerprint.h"
 #include "regions.h"
-#include "torch_compat.h"
 #include "tracer_context.h"
 
 namespace cudagraph_ext::detail {

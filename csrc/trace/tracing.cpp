@@ -2,7 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "torch_compat.h"
+#include "../compat/torch_compat.h"
 
 namespace cudagraph_ext::detail {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "../../csrc/cudagraph_ext.h"
-#include "../../csrc/ops/script_watch.h"
+#include "../../csrc/frontends/torchscript/script_watch.h"
 #include "gpu.h"
 
 namespace cudagraph_ext {

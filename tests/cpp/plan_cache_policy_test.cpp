@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "../../csrc/plan/cache_policy.h"
+#include "../../csrc/policy/cache_policy.h"
 
 namespace cudagraph_ext::detail {
 namespace {

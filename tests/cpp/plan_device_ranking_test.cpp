@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "../../csrc/plan/device_ranking.h"
+#include "../../csrc/policy/device_ranking.h"
 
 namespace cudagraph_ext::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "../../csrc/plan/node_filter.h"
+#include "../../csrc/ir/node_filter.h"
 
 namespace cudagraph_ext::detail {
 namespace {

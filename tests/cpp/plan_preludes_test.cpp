@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "../../csrc/plan/preludes.h"
+#include "../../csrc/passes/preludes.h"
 
 namespace cudagraph_ext::detail {
 namespace {

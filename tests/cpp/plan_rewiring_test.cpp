@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "../../csrc/plan/costs.h"
-#include "../../csrc/plan/lanes.h"
-#include "../../csrc/plan/rewiring.h"
+#include "../../csrc/passes/costs.h"
+#include "../../csrc/passes/lanes.h"
+#include "../../csrc/passes/rewiring.h"
 #include "plan_traces.h"
 
 namespace cudagraph_ext::detail::traces {

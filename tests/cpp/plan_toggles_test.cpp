@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "../../csrc/plan/toggles.h"
+#include "../../csrc/passes/toggles.h"
 #include "plan_traces.h"
 
 namespace cudagraph_ext::detail::traces {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "../../csrc/plan/stretches.h"
+#include "../../csrc/passes/stretches.h"
 
 namespace cudagraph_ext::detail::traces {
 

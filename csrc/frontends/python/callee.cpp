@@ -1,0 +1,178 @@
+#include "callee.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+
+#include <cstddef>
+
+#include "../../capture/capture_turn.h"
+#include "../../trace/tracer.h"
+#include "bind_graph.h"
+#include "python_call.h"
+#include "python_follower.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+Callee& as_callee(PyObject* self) { return *reinterpret_cast<Callee*>(self); }
+
+PyObject* call(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
+  try {
+    const Callee::Fields& fields = *as_callee(self).fields;
+    const size_t named = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
+    LiveCall call(as_callee(self), {values, PyVectorcall_NARGS(count) + named}, keywords);
+    if (fields.segment) {
+      fields.wrapper->call_segment(*fields.segment, call);
+    } else {
+      fields.wrapper->call(call);
+    }
+    return call.result.release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+  } catch (const std::exception&) {
+    py::detail::try_translate_exceptions();
+  }
+  return nullptr;
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  const Callee::Fields* fields = as_callee(self).fields;
+  if (fields == nullptr) return 0;
+  Py_VISIT(fields->target.ptr());
+  Py_VISIT(fields->site.ptr());
+  for (const Held* held : *fields->held) {
+    if (const int stop = held->traverse(visit, arg)) return stop;
+  }
+  return 0;
+}
+
+void destroy(PyObject* self) {
+  PyObject_GC_UnTrack(self);
+  PyObject_ClearWeakRefs(self);
+  delete as_callee(self).fields;
+  PyObject_GC_Del(self);
+}
+
+PyTypeObject* callee_type() {
+  static PyTypeObject type = [] {
+    PyTypeObject made{};
+    Py_SET_REFCNT(reinterpret_cast<PyObject*>(&made), 1);
+    made.tp_name = "torch_cudagraph_ext._C.Callee";
+    made.tp_basicsize = sizeof(Callee);
+    made.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL;
+    made.tp_vectorcall_offset = offsetof(Callee, vectorcall);
+    made.tp_weaklistoffset = offsetof(Callee, weak_references);
+    made.tp_call = PyVectorcall_Call;
+    made.tp_traverse = traverse;
+    made.tp_dealloc = destroy;
+    return made;
+  }();
+  if (PyType_Ready(&type) < 0) throw py::error_already_set();
+  return &type;
+}
+
+py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object target, py::object site,
+                       std::optional<std::string> segment) {
+  py::object self = owned(PyType_GenericAlloc(callee_type(), 0));
+  as_callee(self.ptr()).vectorcall = call;
+  as_callee(self.ptr()).fields =
+      new Callee::Fields{wrapper, segment ? wrapper->add_segment(*segment) : nullptr,
+                         std::move(target), std::move(site)};
+  return self;
+}
+
+template <auto Question>
+bool ask_segment(py::handle callee) {
+  const std::shared_ptr<Site>& segment = to_callee(callee).fields->segment;
+  return segment && Question(*segment);
+}
+
+GraphedOptions to_options(std::optional<std::string> name, int64_t warmup, bool strict,
+                          int64_t max_graphs, std::optional<int64_t> max_memory, bool optimize,
+                          const std::vector<std::pair<py::object, KernelNodeAttribute>>& rules) {
+  GraphedOptions options{std::move(name), warmup, strict, max_graphs, max_memory, optimize, {}};
+  for (const auto& [filters, attribute] : rules) {
+    options.attributes.emplace_back(to_filter(filters), attribute);
+  }
+  return options;
+}
+
+py::tuple explain(const Wrapper& wrapper) {
+  const Report report = wrapper.explain();
+  py::list segments;
+  for (const Segment& segment : report.segments) {
+    segments.append(py::make_tuple(segment.module, segment.graphs, segment.replays));
+  }
+  py::list reasons;
+  for (const Reason& reason : report.reasons) {
+    reasons.append(py::make_tuple(reason.module, reason.cause, reason.location, reason.remedy));
+  }
+  return py::make_tuple(report.name, report.calls, report.replays, segments, reasons, report.notes,
+                        report.str());
+}
+
+/// The cause, if a call of this object by native code would be one.
+std::optional<std::string> objection_to_unseen_call(py::handle callable) {
+  const auto call = NativeCall::of(callable.ptr(), nullptr);
+  if (!call) return std::nullopt;
+  const std::string name = call->name();
+  const NativeRole role = call->role(name);
+  const bool launches = role == NativeRole::Launches || role == NativeRole::Extension;
+  if (role == NativeRole::Pure || role == NativeRole::GetsAttribute ||
+      (kHasCallEvents && launches)) {
+    return std::nullopt;
+  }
+  return objection_to(role, name).cause;
+}
+
+/// A block in which no wrapper captures on another thread.
+struct BetweenCaptures {
+  void enter() {
+    const Tracer* tracer = Tracer::current();
+    const bool own = CaptureTurn::is_this_threads() || (tracer != nullptr && tracer->captures());
+    if (!own) inside = device_gate().enter();
+  }
+
+  Gate::Inside inside;
+};
+
+}  // namespace
+
+Callee& to_callee(py::handle object) {
+  if (Py_TYPE(object.ptr()) != callee_type()) throw py::type_error("expected a wrapper's callee");
+  return as_callee(object.ptr());
+}
+
+void bind_wrapper(py::module_& module) {
+  py::class_<GraphedOptions>(module, "GraphedOptions").def(py::init(&to_options));
+  py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
+      .def(py::init<GraphedOptions>())
+      .def("callee", make_callee)
+      .def("calls", &Wrapper::calls)
+      .def("graphs", &Wrapper::graphs)
+      .def("explain", explain)
+      .def("freeze", &Wrapper::freeze)
+      .def("reset", &Wrapper::reset);
+  module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
+  module.def("_is_too_small", ask_segment<Wrapper::is_too_small>);
+  module.def("_has_replayed", ask_segment<Wrapper::has_replayed>);
+  module.attr("_HAS_CALL_EVENTS") = kHasCallEvents;
+  module.def("_native_class_name", [](const py::type& type) {
+    return native_class_name(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  });
+  module.def("_objection_to_unseen_call", objection_to_unseen_call);
+  py::class_<BetweenCaptures>(module, "_BetweenCaptures")
+      .def(py::init())
+      .def("__enter__", &BetweenCaptures::enter, py::call_guard<py::gil_scoped_release>())
+      .def("__exit__", [](BetweenCaptures& self, const py::args&) { self.inside.reset(); });
+  frontend_factory() = [] {
+    const py::gil_scoped_acquire gil;
+    // Torch puts off seeding until Python first uses the GPU, and cannot seed during a capture.
+    py::module_::import("torch.cuda").attr("init")();
+    return std::make_unique<PythonFollower>(py::handle(Py_None), PythonFollower::Purpose::Name);
+  };
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+
+#include "../../wrapper/wrapper.h"
+#include "held.h"
+
+namespace cudagraph_ext::detail {
+
+/// A Python callable that sends its calls through a wrapper: the target, or one of its segments.
+/// It is a plain C type, so that a replay runs no Python and none of pybind11's dispatch.
+struct Callee {
+  struct Fields {
+    std::shared_ptr<Wrapper> wrapper;
+    std::shared_ptr<Site> segment;  ///< Null for the target.
+    py::object target;
+    py::object site;  ///< A `_segments.Site`.
+    std::shared_ptr<Held::Set> held = std::make_shared<Held::Set>();
+  };
+
+  PyObject ob_base;
+  vectorcallfunc vectorcall;
+  PyObject* weak_references;
+  Fields* fields;
+};
+
+/// Throws TypeError for anything else.
+Callee& to_callee(py::handle object);
+
+void bind_rehearsal(py::module_& parent);
+/// Binds `Callee`, `Wrapper` and its report.
+void bind_wrapper(py::module_& module);
+
+}  // namespace cudagraph_ext::detail

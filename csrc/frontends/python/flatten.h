@@ -1,0 +1,74 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "../../wrapper/call.h"
+#include "held.h"
+
+namespace cudagraph_ext::detail {
+
+using Objects = c10::SmallVector<py::object, 2>;
+
+/// Python values with their tensors taken out, in prefix order.
+class Outline : public ResultShape, public Held {
+ public:
+  enum class Kind : uint8_t { Tensor, Constant, Argument, Again, Tuple, List, Dict, Other };
+
+  struct Item {
+    Kind kind;
+    size_t count = 0;   ///< Of its children; or which argument or earlier item it is.
+    py::object object;  ///< The constant, or another container's type.
+  };
+
+  /// Returns a tuple of the values. `arguments` are the objects among a call's arguments.
+  [[nodiscard]] py::tuple build(at::TensorList tensors,
+                                std::span<const py::object> arguments) const;
+  int traverse(visitproc visit, void* arg) const override;
+
+  std::vector<Item> items;
+  size_t values = 0;
+};
+
+/// Takes Python values apart. Throws Refusal for one that is too deep or too large, or for a
+/// result that could not be made again.
+class Flattener {
+ public:
+  static constexpr int kMaxDepth = 64;
+  static constexpr size_t kMaxItems = 100'000;
+
+  /// For arguments: all but the tensors go into `signature`, and any object that is neither a
+  /// container nor a plain value into `objects`.
+  Flattener(Tensors& tensors, Signature& signature, Objects& objects)
+      : tensors_(tensors), signature_(&signature), objects_(objects) {}
+  /// For a result. `existed` tells the objects that the call did not make, beside `objects`.
+  Flattener(Tensors& tensors, Objects& objects, std::function<bool(PyObject*)> existed)
+      : tensors_(tensors), objects_(objects), existed_(std::move(existed)) {}
+
+  void add(PyObject* value) {
+    visit(value, 0);
+    if (outline != nullptr) ++outline->values;
+  }
+
+  Outline* outline = nullptr;  ///< Filled if it is set.
+  bool found_subclass = false;
+
+ private:
+  void visit(PyObject* value, int depth);
+  bool visit_plain(PyObject* value);
+  bool visit_known(PyObject* value);
+  void visit_other(PyObject* value, int depth);
+  void emit(Outline::Kind kind, size_t count = 0, PyObject* object = nullptr);
+
+  Tensors& tensors_;
+  Signature* signature_ = nullptr;
+  Objects& objects_;
+  std::function<bool(PyObject*)> existed_;
+  size_t items_ = 0;
+  /// A result's containers that are complete. They are held so that their addresses stay theirs.
+  std::unordered_map<PyObject*, std::pair<size_t, py::object>> finished_;
+};
+
+}  // namespace cudagraph_ext::detail

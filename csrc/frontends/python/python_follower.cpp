@@ -1,0 +1,292 @@
+#include "python_follower.h"
+
+#include <frameobject.h>
+
+#include <algorithm>
+
+#include "../../trace/tracer.h"
+#include "../../wrapper/skipping.h"
+#include "python_watch.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+bool is_module(PyObject* object) {
+  static const py::handle type = package_name("_segments", "Module");
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+PyObject* dict_of(PyObject* module) {
+  return owned(PyObject_GenericGetDict(module, nullptr)).ptr();
+}
+
+py::object attribute(PyFrameObject* frame, const char* name) {
+  return owned(PyObject_GetAttrString(reinterpret_cast<PyObject*>(frame), name));
+}
+
+/// The module whose method this is, or null.
+py::object module_of(PyFrameObject* frame) {
+  if (code_of(frame)->co_argcount == 0) return {};
+  const py::object self = local_of(frame, "self");
+  return self && is_module(self.ptr()) ? self : py::object();
+}
+
+}  // namespace
+
+PythonFollower::PythonFollower(py::handle site, Purpose purpose)
+    : judges_(purpose == Purpose::Judge), self_contained_(judges_) {
+  const py::gil_scoped_acquire gil;
+  // The first uses of these import, which must not happen in the hook.
+  is_module(Py_None);
+  if (PyFrameObject* frame = PyEval_GetFrame()) is_library(code_of(frame)), role_of(code_of(frame));
+  auto found = std::make_unique<Findings>();
+  found->site = borrowed(site.ptr());
+  found->self = py::capsule(this);
+  found->root = site.is_none() ? py::none() : py::object(site.attr("module"));
+  if (!site.is_none()) prefix_ = site.attr("prefix").cast<std::string>();
+  found->call_events.emplace(before_native, after_native);
+  if (judges_) {
+    known_uncompiled_ = site.attr("knowledge").attr("is_uncompiled")().cast<bool>();
+    only_rank_ = owned_name("_objections", "is_only_rank")().cast<bool>();
+    found->token = site.attr("knowledge").attr("begin")();
+  }
+  found_ = std::move(found);
+  if (!found_->root.is_none()) name_tree(found_->root.ptr(), prefix_);
+  // Finalizers and the collector's callbacks would pass for the call's own code.
+  paused_collector_ = judges_ && PyGC_Disable() != 0;
+  hook();
+}
+
+PythonFollower::~PythonFollower() {
+  const py::gil_scoped_acquire gil;
+  if (!finished_) unhook();
+  resume_collector();
+  scopes_.clear();
+  found_.reset();
+}
+
+void PythonFollower::hook() {
+  const PyThreadState* thread = PyThreadState_Get();
+  found_->displaced[std::this_thread::get_id()].push_back(
+      {thread->c_profilefunc, borrowed(thread->c_profileobj)});
+  PyEval_SetProfile(on_event, found_->self.ptr());
+}
+
+void PythonFollower::unhook() {
+  auto& displaced = found_->displaced[std::this_thread::get_id()];
+  if (displaced.empty()) return;
+  PyEval_SetProfile(displaced.back().function, displaced.back().argument.ptr());
+  displaced.pop_back();
+}
+
+void PythonFollower::enter_backward() {
+  if (!judges_ || disturbed_ || std::this_thread::get_id() == origin_) return;
+  const py::gil_scoped_acquire gil;
+  hook();
+}
+
+void PythonFollower::leave_backward() {
+  if (!judges_ || std::this_thread::get_id() == origin_) return;
+  const py::gil_scoped_acquire gil;
+  unhook();
+}
+
+void PythonFollower::unlocked(c10::function_ref<void()> work) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  work();
+}
+
+void PythonFollower::resume_collector() {
+  if (std::exchange(paused_collector_, false)) PyGC_Enable();
+}
+
+void PythonFollower::finish() {
+  if (std::exchange(finished_, true)) return;
+  const py::gil_scoped_acquire gil;
+  unhook();
+  resume_collector();
+  found_->call_events.reset();
+  // A callable may hold the call's tensors, which must not seem to outlive it.
+  found_->open_calls.clear();
+  found_->natives.clear();
+  if (!judges_) return;
+  const auto objection = closing_objection();
+  const py::object followed = owned_name("_knowledge", "Followed")(
+      found_->code, found_->wide_types, found_->in_operators, found_->receivers, compiled_,
+      hashed_input_, warned_, objected_);
+  const py::tuple verdict = found_->site.attr("learn")(found_->token, followed, found_->children);
+  found_new_code_ = verdict[0].cast<bool>();
+  {
+    const std::lock_guard lock(mutex_);
+    scopes_.clear();
+  }
+  if (objection) object(*objection);
+  if (!verdict[1].is_none()) object(to_reason(verdict[1]));
+}
+
+std::string PythonFollower::module() {
+  const std::lock_guard lock(mutex_);
+  return scopes_.empty() ? prefix_ : scopes_.back().module;
+}
+
+std::string PythonFollower::location() {
+  if (!judges_ || finished_) return {};
+  const py::gil_scoped_acquire gil;
+  for (PyFrameObject* frame = PyEval_GetFrame(); frame != nullptr; frame = caller_of(frame)) {
+    if (is_library(code_of(frame))) continue;
+    return c10::str(utf8(code_of(frame)->co_filename), ':', PyFrame_GetLineNumber(frame));
+  }
+  return {};
+}
+
+void PythonFollower::object(Reason reason) {
+  if (!on_objection) return;
+  objected_ = true;
+  // Ending a capture waits for locks whose holders may be waiting for the GIL.
+  unlocked([&] { on_objection(std::move(reason)); });
+}
+
+bool PythonFollower::in_machinery() const {
+  return std::this_thread::get_id() == origin_ && !scopes_.empty() &&
+         scopes_.back().role == Role::Machinery;
+}
+
+int PythonFollower::on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument) {
+  auto& follower = *static_cast<PythonFollower*>(PyCapsule_GetPointer(self, nullptr));
+  try {
+    if (what == PyTrace_RETURN) {
+      follower.on_return(frame);
+    } else if (what == PyTrace_CALL) {
+      if (!follower.in_machinery() || role_of(code_of(frame)) == Role::Compiler) {
+        follower.on_call(frame);
+      }
+    } else if (!kHasCallEvents && what == PyTrace_C_CALL) {
+      return before_native(argument, nullptr) ? 0 : -1;
+    } else if (!kHasCallEvents) {
+      after_native();
+    }
+  } catch (const std::exception&) {
+    follower.disturbed_ = true;  // The user's code must not fail for our sake.
+  }
+  return 0;
+}
+
+void PythonFollower::on_return(PyFrameObject* frame) {
+  close_native(frame);
+  if (std::this_thread::get_id() != origin_ || scopes_.empty() || scopes_.back().frame != frame) {
+    return;
+  }
+  const py::object on_return = std::move(scopes_.back().on_return);
+  {
+    const std::lock_guard lock(mutex_);
+    scopes_.pop_back();
+  }
+  if (on_return) on_return();
+}
+
+void PythonFollower::on_call(PyFrameObject* frame) {
+  PyCodeObject* code = code_of(frame);
+  const auto [known, fresh] = roles_.try_emplace(code, Role::None);
+  if (fresh) {
+    known->second = role_of(code);
+    found_->code.append(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
+                                       attribute(frame, "f_globals")));
+  }
+  ++functions_run_;
+  if (judges_ && Tracer::in_operator() && !is_library(code)) note_callback(frame);
+  const bool at_origin = std::this_thread::get_id() == origin_;
+  // A method that is not `forward`, such as `model.encode`, is the root of the names below it.
+  if (at_origin && scopes_.empty() && found_->root.is_none() && known->second != Role::ModuleCall) {
+    if (const py::object owner = module_of(frame)) name_tree(owner.ptr(), "");
+  }
+  switch (known->second) {
+    case Role::ModuleCall:
+      if (at_origin) enter_module(frame);
+      break;
+    case Role::OptimizerStep:
+      if (at_origin && skips_everything()) enter_optimizer(frame);
+      break;
+    case Role::Checkpoint:
+      checkpointing_ = true;
+      break;
+    case Role::CompiledCall:
+      compiled_ = true;
+      [[fallthrough]];
+    case Role::Machinery:
+      if (at_origin) push({frame, known->second, module(), true});
+      break;
+    case Role::Compiler:
+      disturbed_ = true;
+      resume_collector();
+      PyEval_SetProfile(nullptr, nullptr);  // Following a compiler would only slow it down.
+      break;
+    case Role::ReduceOverhead:
+      aside_ = "It stepped aside: torch.compile(mode=\"reduce-overhead\") makes graphs of its own.";
+      break;
+    case Role::Fsdp:
+      aside_ = "It stepped aside: FSDP gathers and frees the weights in every call.";
+      break;
+    case Role::ComputesNames:
+      note_locals(frame);
+      break;
+    default:
+      if (auto reason = objection_to(known->second)) object(*std::move(reason));
+  }
+}
+
+void PythonFollower::note_locals(PyFrameObject* frame) {
+  const py::handle code(reinterpret_cast<PyObject*>(code_of(frame)));
+  for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
+    found_->wide_types.add(py::make_tuple(code, py::type::handle_of(local)));
+  }
+}
+
+/// Only torch's dispatcher may hold such a function, or the object whose method it is.
+void PythonFollower::note_callback(PyFrameObject* frame) {
+  found_->in_operators.add(py::handle(reinterpret_cast<PyObject*>(code_of(frame))));
+  if (const py::object self = local_of(frame, "self")) {
+    found_->receivers[py::int_(address(self.ptr()))] = self;
+  }
+}
+
+void PythonFollower::enter_optimizer(PyFrameObject* frame) {
+  py::object restore = owned_name("_skipped_steps", "hide_gradients")(local_of(frame, "args"));
+  if (restore.is_none()) return;
+  left_out_work_ = true;
+  push({frame, Role::OptimizerStep, module(), !scopes_.empty() && scopes_.back().in_child,
+        std::move(restore)});
+}
+
+void PythonFollower::enter_module(PyFrameObject* frame) {
+  const py::object called = module_of(frame);
+  if (!called) return;
+  const bool in_child = !scopes_.empty() && scopes_.back().in_child;
+  if (!in_child && found_->root.is_none()) name_tree(called.ptr(), "");
+  const auto name = names_.find(dict_of(called.ptr()));
+  const bool is_root = called.is(found_->root);
+  if (!in_child && !is_root && name != names_.end()) {
+    found_->children[py::int_(address(called.ptr()))] = py::make_tuple(called, name->second);
+  }
+  push({frame, Role::ModuleCall, name == names_.end() ? module() : name->second,
+        in_child || !is_root});
+}
+
+void PythonFollower::name_tree(PyObject* module, const std::string& name) {
+  PyObject* dict = dict_of(module);
+  if (!names_.try_emplace(dict, name).second) return;
+  found_->named.append(py::handle(dict));
+  PyObject* children = PyDict_GetItemString(dict, "_modules");
+  if (children == nullptr || !PyDict_Check(children)) return;
+  for (const auto& [key, child] : py::reinterpret_borrow<py::dict>(children)) {
+    if (!is_module(child.ptr())) continue;
+    name_tree(child.ptr(), c10::str(name, name.empty() ? "" : ".", utf8(key.ptr())));
+  }
+}
+
+void PythonFollower::push(Scope scope) {
+  const std::lock_guard lock(mutex_);
+  scopes_.push_back(std::move(scope));
+}
+
+}  // namespace cudagraph_ext::detail

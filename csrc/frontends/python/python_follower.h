@@ -1,0 +1,160 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "../../wrapper/call.h"
+#include "call_events.h"
+#include "code_roles.h"
+#include "native_calls.h"
+
+namespace cudagraph_ext::detail {
+
+/// Follows a call with a profile hook: which module is running, which code has run, and what it
+/// does that a replay would skip. The hook calls no Python code, which Dynamo might try to compile.
+class PythonFollower : public Follower {
+ public:
+  enum class Purpose : uint8_t {
+    Judge,  ///< Whether a replay could stand in for the call.
+    Name,   ///< Only its modules and launches.
+  };
+
+  /// `site` is a `_segments.Site`, or None for a graph made by hand. It takes the GIL as it needs.
+  PythonFollower(py::handle site, Purpose purpose);
+  ~PythonFollower() override;
+  PythonFollower(const PythonFollower&) = delete;
+  PythonFollower& operator=(const PythonFollower&) = delete;
+
+  std::string module() override;
+  std::string location() override;
+  void enter_backward() override;
+  void leave_backward() override;
+  void unlocked(c10::function_ref<void()> work) override;
+  bool is_self_contained() override { return self_contained_; }
+  size_t functions_run() override { return functions_run_; }
+  bool is_only_rank() override { return only_rank_; }
+  bool tolerates_uncached_casts() override { return known_uncompiled_; }
+  void finish() override;
+
+  [[nodiscard]] bool ran_code() const override { return functions_run_ > 0; }
+  [[nodiscard]] const char* aside() const override { return aside_; }
+  [[nodiscard]] bool found_new_code() const override { return found_new_code_; }
+  [[nodiscard]] bool left_out_work() const override { return left_out_work_; }
+  [[nodiscard]] bool disturbed() const override { return disturbed_; }
+  [[nodiscard]] bool asked_if_capturing() const override { return asked_; }
+  [[nodiscard]] bool recomputes() const override { return checkpointing_; }
+
+ private:
+  struct Hook {
+    Py_tracefunc function = nullptr;
+    py::object argument;
+  };
+
+  /// A frame whose return ends something.
+  struct Scope {
+    PyFrameObject* frame;
+    Role role;
+    std::string module;
+    bool in_child = false;
+    py::object on_return{};
+  };
+
+  struct KnownNative {
+    py::object callable;
+    std::string name;
+    NativeRole role;
+  };
+
+  /// A native call in progress whose return matters.
+  struct OpenCall {
+    PyFrameObject* frame;
+    const KnownNative* native;
+    bool launches = false;
+    bool foreign = false;
+    uint32_t first_node = 0;
+  };
+
+  /// All that needs the GIL to die.
+  struct Findings {
+    py::object site;
+    py::object token;
+    py::object root;
+    py::capsule self;
+    py::list code;
+    py::set wide_types;
+    py::dict children;
+    py::list named;        ///< Keeps the keys of `names_` from being reused.
+    py::set in_operators;  ///< The user's code that an operator called.
+    py::dict receivers;    ///< The `self` of such code, by its address.
+    std::unordered_map<const void*, KnownNative> natives;
+    std::unordered_map<PyObject*, py::object> events;  ///< Those that it has recorded.
+    std::map<std::thread::id, std::vector<Hook>> displaced;
+    std::map<std::thread::id, std::vector<OpenCall>> open_calls;
+    std::optional<CallEvents> call_events;
+  };
+
+  static int on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument);
+  [[nodiscard]] bool in_machinery() const;
+  void on_call(PyFrameObject* frame);
+  void on_return(PyFrameObject* frame);
+  void note_locals(PyFrameObject* frame);
+  void note_callback(PyFrameObject* frame);
+  void enter_optimizer(PyFrameObject* frame);
+
+  // In python_follower_natives.cpp.
+  static PythonFollower* current();
+  static bool before_native(PyObject* callable, PyObject* first_argument);
+  static void after_native();
+  const KnownNative& know(const NativeCall& call);
+  void on_native(const NativeCall& call, PyFrameObject* frame);
+  void judge(const NativeCall& call, const KnownNative& native, PyFrameObject* frame);
+  void judge_input_use(const NativeCall& call, const KnownNative& native, PyFrameObject* frame);
+  void judge_event(const NativeCall& call, const KnownNative& native, PyFrameObject* frame);
+  void close_native(PyFrameObject* frame);
+  [[nodiscard]] std::optional<Reason> closing_objection() const;
+
+  void enter_module(PyFrameObject* frame);
+  void name_tree(PyObject* module, const std::string& name);
+  void push(Scope scope);
+  void object(Reason reason);
+  void hook();
+  void unhook();
+  void resume_collector();
+
+  std::unique_ptr<Findings> found_;
+  std::thread::id origin_ = std::this_thread::get_id();
+  std::unordered_map<PyCodeObject*, Role> roles_;
+  /// By a module's dict, which its wrapper shares.
+  std::unordered_map<PyObject*, std::string> names_;
+  std::mutex mutex_;  ///< For `scopes_`, which operators read without the GIL.
+  std::vector<Scope> scopes_;
+  std::string prefix_;
+  const char* aside_ = nullptr;
+  std::optional<Reason> took_address_;  ///< Of an input, which only a launch is a good use for.
+  std::string event_location_;
+  bool judges_;
+  std::atomic<bool> self_contained_;
+  std::atomic<size_t> functions_run_ = 0;
+  bool only_rank_ = false;
+  bool launched_extension_ = false;
+  bool hashed_input_ = false;
+  bool warned_ = false;
+  bool objected_ = false;
+  bool left_out_work_ = false;
+  bool finished_ = false;
+  bool paused_collector_ = false;
+  bool found_new_code_ = false;
+  bool disturbed_ = false;
+  bool asked_ = false;
+  bool checkpointing_ = false;
+  bool compiled_ = false;
+  bool known_uncompiled_ = false;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "../../wrapper/call.h"
+#include "dict_watch.h"
+#include "held.h"
+#include "places.h"
+
+namespace cudagraph_ext::detail {
+
+/// The contents, at one moment, of the places that `_state.State` found. It needs the GIL, and
+/// runs no Python code while it compares.
+class Snapshot {
+ public:
+  using Kind = PlaceKind;
+
+  /// `places` is a list of (kind, object, detail, whether it is reached in more than one way).
+  explicit Snapshot(const py::list& places);
+  ~Snapshot() { let_go(); }
+  Snapshot(const Snapshot&) = delete;
+  Snapshot& operator=(const Snapshot&) = delete;
+
+  Match check();
+  /// The place, and the key in it if there is one, at which the last check failed.
+  [[nodiscard]] py::tuple difference() const { return py::make_tuple(differing_, differing_key_); }
+  /// Drops all that it holds; it never matches again.
+  void let_go();
+  /// Whether it watches this list, dict, set or object.
+  [[nodiscard]] bool covers(PyObject* object) const;
+  int traverse(visitproc visit, void* arg) const;
+
+ private:
+  /// Tensors and instances are held weakly, so that they die when they would without a wrapper.
+  struct Value {
+    PyObject* address = nullptr;  ///< Null for a tensor.
+    py::object reference;         ///< The object, or a weak reference to it.
+    std::optional<WeakTensor> tensor;
+
+    [[nodiscard]] bool is_weak() const { return reference.ptr() != address; }
+  };
+
+  struct Place {
+    Kind kind;
+    Value holder;
+    /// A dict's names, a slot's descriptor, whether an object's dict counts, or a cache's dict.
+    py::object detail;
+    bool shared;
+    std::vector<Value> values;
+    std::string bytes;
+    size_t slot = 0;  ///< In `dicts_`, or of its first word in `words_`.
+  };
+
+  /// Most places that are no dict are as they were while a word or two of memory are. A model has
+  /// hundreds, which leave the processor's caches between calls, so a check reads only those words.
+  struct Word {
+    const void* at;
+    const void* value;
+    uint32_t place;
+  };
+
+  [[nodiscard]] Value hold(PyObject* object) const;
+  /// Still weakly for a tensor.
+  [[nodiscard]] static Value hold_strongly(PyObject* object);
+  void on_death(py::handle reference);
+  Match compare_cache(Place& place);
+  [[nodiscard]] c10::SmallVector<Word, 2> words_of(uint32_t index) const;
+  void renew_words(uint32_t index);
+  Match check_words();
+  Match compare(uint32_t index, PyObject* object);
+  Match compare(Value& old, PyObject* now);
+  Match rebind(PyObject* old, PyObject* now);
+
+  py::object on_death_;
+  std::vector<Place> places_;
+  std::vector<uint32_t> polled_;
+  std::vector<Word> words_;
+  std::unordered_map<PyObject*, uint32_t> containers_;
+  DictWatch dicts_;
+  std::vector<py::object> replaced_;  ///< Released after a check, since that may run any code.
+  bool gone_ = false;
+  bool checking_ = false;
+  uint32_t differing_ = 0;
+  py::object differing_key_ = py::none();
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,141 @@
+#include "saved_options.h"
+
+#include <array>
+#include <charconv>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+
+#include "../../driver/error.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+// Version 1 has these fields, in this order; those in brackets may be absent:
+//   [name] warmup strict max_graphs [max_memory] optimize attributes
+// and then, for each attribute:
+//   attribute x y z [kind] [op] [module] [region] [kernel] [index]
+constexpr int64_t kFormatVersion = 1;
+
+constexpr std::array kWordKeys = {"x", "y", "z"};
+constexpr std::array kTextFilters = {
+    std::pair{"kind", &NodeFilter::kind}, std::pair{"op", &NodeFilter::op},
+    std::pair{"module", &NodeFilter::module}, std::pair{"region", &NodeFilter::region},
+    std::pair{"kernel", &NodeFilter::kernel}};
+
+/// Takes fields off the front of a list. Throws `std::invalid_argument`.
+class Reader {
+ public:
+  explicit Reader(std::span<const std::string> fields) : rest_(fields) {}
+
+  std::optional<std::string> text(const std::string& key) {
+    if (rest_.empty() || !rest_.front().starts_with(key + "=")) return std::nullopt;
+    std::string value = rest_.front().substr(key.size() + 1);
+    rest_ = rest_.subspan(1);
+    return value;
+  }
+
+  template <class Number = int64_t>
+  std::optional<Number> optional_number(const std::string& key) {
+    const auto digits = text(key);
+    if (!digits) return std::nullopt;
+    Number number = 0;
+    const char* end = digits->data() + digits->size();
+    const auto parsed = std::from_chars(digits->data(), end, number);
+    if (parsed.ec != std::errc() || parsed.ptr != end) {
+      throw std::invalid_argument("'" + key + "' cannot be '" + *digits + "'");
+    }
+    return number;
+  }
+
+  template <class Number = int64_t>
+  Number number(const std::string& key) {
+    if (const auto found = optional_number<Number>(key)) return *found;
+    throw std::invalid_argument("'" + key + "' is missing");
+  }
+
+  bool flag(const std::string& key) {
+    const int64_t value = number(key);
+    if (value != 0 && value != 1) throw std::invalid_argument("'" + key + "' must be 0 or 1");
+    return value == 1;
+  }
+
+  void finish() const {
+    if (!rest_.empty()) throw std::invalid_argument("'" + rest_.front() + "' is out of place");
+  }
+
+ private:
+  std::span<const std::string> rest_;
+};
+
+GraphedOptions read_version_1(Reader reader) {
+  GraphedOptions options;
+  options.name = reader.text("name");
+  options.warmup = reader.number("warmup");
+  options.strict = reader.flag("strict");
+  options.max_graphs = reader.number("max_graphs");
+  options.max_memory = reader.optional_number("max_memory");
+  options.optimize = reader.flag("optimize");
+  for (auto left = reader.number<uint32_t>("attributes"); left > 0; --left) {
+    const int64_t kind = reader.number("attribute");
+    std::array<int32_t, 3> words{};
+    for (size_t i = 0; i < words.size(); ++i) words[i] = reader.number<int32_t>(kWordKeys[i]);
+    NodeFilter filter;
+    for (const auto& [key, member] : kTextFilters) filter.*member = reader.text(key);
+    filter.index = reader.optional_number("index");
+    options.attributes.emplace_back(std::move(filter), AttributeCodec::decode(kind, words));
+  }
+  reader.finish();
+  options.validate();
+  return options;
+}
+
+}  // namespace
+
+SavedOptions save_options(const GraphedOptions& options) {
+  std::vector<std::string> fields;
+  auto text = [&](const std::string& key, const std::optional<std::string>& value) {
+    if (value) fields.push_back(key + "=" + *value);
+  };
+  auto number = [&](const std::string& key, std::optional<int64_t> value) {
+    if (value) text(key, std::to_string(*value));
+  };
+
+  text("name", options.name);
+  number("warmup", options.warmup);
+  number("strict", options.strict);
+  number("max_graphs", options.max_graphs);
+  number("max_memory", options.max_memory);
+  number("optimize", options.optimize);
+  number("attributes", std::ssize(options.attributes));
+  for (const auto& [filter, attribute] : options.attributes) {
+    number("attribute", static_cast<int64_t>(attribute.attribute()));
+    const auto words = AttributeCodec::words(attribute);
+    for (size_t i = 0; i < words.size(); ++i) number(kWordKeys[i], words[i]);
+    for (const auto& [key, member] : kTextFilters) text(key, filter.*member);
+    number("index", filter.index);
+  }
+  return {kFormatVersion, std::move(fields)};
+}
+
+GraphedOptions restore_options(const SavedOptions& saved) {
+  const auto& [version, fields] = saved;
+  const std::string format = "format version " + std::to_string(version);
+  if (version > kFormatVersion) {
+    throw GraphError("cannot load this model: it was saved in cudagraph_ext's " + format +
+                     ", and this release reads up to version " + std::to_string(kFormatVersion) +
+                     ". Upgrade cudagraph_ext, or export the model again with this release.");
+  }
+  try {
+    if (version < 1) throw std::invalid_argument("there is no " + format);
+    return read_version_1(Reader(fields));
+  } catch (const std::invalid_argument& error) {
+    throw GraphError(
+        std::string("cannot load this model: its cudagraph_ext options are damaged (") +
+        error.what() + "). Export it again with cg.script.");
+  }
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "../../trace/footprint.h"
+#include "../outputs.h"
+
+namespace cudagraph_ext::detail {
+
+/// What a call expects of outside tensors' `.grad` and what it leaves there.
+class Gradients {
+ public:
+  Gradients() = default;
+  /// Notes each leaf's gradient before a capture, and holds it until `rewind`.
+  Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint);
+
+  /// After the capture: appends the gradients that the call set to `outputs`. Unless the call used
+  /// or changed one, or `always`, it does not depend on them.
+  void settle(const Footprint& footprint, bool always, Tensors& outputs);
+  /// Puts back the gradients from before the capture.
+  void rewind();
+
+  [[nodiscard]] bool hold() const;
+  /// Before a launch: takes away the gradients that the call would drop unread. Those
+  /// that are returned are slow to free, and may wait until the GPU is busy.
+  [[nodiscard]] Tensors drop(const Outputs& outputs) const;
+  /// After `drop`, if there is no launch after all.
+  void undo_drop(const Outputs& outputs) const;
+  void after_launch(at::TensorList outputs) const;
+
+ private:
+  struct Slot {
+    WeakTensor leaf;
+    at::Tensor original;
+    bool defined = false;
+    std::optional<Placement> used;  ///< Where the graph reads or writes it.
+    uint32_t version_bumps = 0;
+    size_t hooks = 0;
+    bool changed = false;
+    std::optional<size_t> output;  ///< What it changes to, if not to None.
+  };
+
+  std::vector<Slot> slots_;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "../modes.h"
+#include "../recorder.h"
+#include "activations.h"
+
+namespace cudagraph_ext::detail {
+
+/// What one forward call leaves for its backward pass, beside the pair's memory.
+struct ForwardCall {
+  Tensors inputs;
+  std::vector<uint32_t> input_versions;
+  Tape::Stamps stamps;
+  std::vector<Position> positions;
+  std::shared_ptr<const Toggles> toggles;
+  uint64_t first_number = 0;  ///< Of the sequence numbers that it has taken.
+  /// The caller's tensors whose copies the tape has saved. A change through `.data` moves no
+  /// version on, and eager's backward pass would see it, so they are copied in again.
+  struct Original {
+    c10::Storage storage;
+    const void* data;
+    Copy copy;
+  };
+  std::vector<Original> originals;
+};
+
+/// A forward graph, its tape, and the backward graphs captured from that tape. They own a pool
+/// that holds one call's activations, so the pair is busy from a forward call until autograd
+/// lets go of its node.
+class Pair : public std::enable_shared_from_this<Pair> {
+ public:
+  /// The pair starts out busy.
+  Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observation> seen,
+       std::shared_ptr<Ledger> ledger, std::shared_ptr<Call> kept);
+  ~Pair();
+  Pair(const Pair&) = delete;
+  Pair& operator=(const Pair&) = delete;
+
+  [[nodiscard]] bool try_take() { return !busy_.exchange(true); }
+  void release() { busy_ = false; }
+
+  /// Replays the forward graph of a pair that was taken, and joins the results to autograd. Throws
+  /// StillOnLoan, and is free again, if that might overwrite a gradient.
+  Tensors forward(Call& call);
+  /// Throws if the caller waits for a gradient inside the tape, and keeps later calls eager.
+  void refuse_inner_hooks(torch::autograd::Node& node);
+  /// These two give one gradient for each of the tape's exits.
+  Tensors backward(const ForwardCall& forward, at::TensorList gradients,
+                   const Tape::Routes& routes);
+  /// For `create_graph`. `roots` gets the nodes of the differentiable results, computed again.
+  Tensors recompute(const ForwardCall& forward, at::TensorList gradients,
+                    const std::vector<bool>& needed, torch::autograd::edge_list& roots);
+
+  [[nodiscard]] Tape& tape() { return *tape_; }
+  [[nodiscard]] bool lends() const { return settings_.lends; }
+  /// As `Loan::lose_track`.
+  void lose_track();
+
+ private:
+  class BackwardCall;
+  struct Backward {
+    Signature signature;
+    std::shared_ptr<Watch> watch;  ///< Null if the pass runs none of the user's code.
+    std::shared_ptr<Program> program;
+  };
+
+  void keep_originals(ForwardCall& forward, at::TensorList outputs) const;
+  bool replay_backward(BackwardCall& call);
+  bool capture_backward(BackwardCall& call);
+  void observe_backward(BackwardCall& call);
+  void refuse_backward(BackwardCall& call, Reason reason);
+
+  // Declared so that blocks are freed before the graphs that hold the pool.
+  std::shared_ptr<Program> program_;
+  std::vector<Backward> backwards_;
+  std::optional<Tape> tape_;
+  Births births_;
+  Activations activations_;
+  std::vector<size_t> saved_inputs_;
+  std::vector<size_t> saved_outputs_;
+  ModulesBySequence modules_;
+  RecorderSettings settings_;
+  std::shared_ptr<Observation> seen_;
+  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<Call> kept_;
+  Modes modes_ = Modes::current();
+  std::shared_ptr<Observation> backward_seen_;  ///< Only of a tape that runs the user's code.
+  int captures_ = 0;
+  int observations_ = 0;
+  std::atomic<bool> busy_ = true;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,167 @@
+#pragma once
+
+#include <ATen/core/TensorBody.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "../compat/tensors.h"
+#include "../driver/transfer.h"
+#include "../trace/frontend.h"
+#include "../trace/reason.h"
+#include "signature.h"
+
+namespace torch::autograd {
+struct FunctionPreHook;
+}
+
+namespace cudagraph_ext::detail {
+
+class Call;
+class WrapperRules;
+struct Toggle;
+
+constexpr const char* kNoGpuNote = "Calls that use no GPU are passed to the target.";
+constexpr const char* kTransformNote =
+    "It stepped aside under a dispatch mode, a transform or a tracer.";
+
+enum class Match : uint8_t {
+  Holds,
+  Differs,  ///< A value is another, and may be this one again.
+  Gone,     ///< An object was replaced; the watch is of no more use.
+};
+
+/// The state beside its arguments that a call reads, as it was at one moment. Threads may check
+/// one watch at the same time.
+class Watch {
+ public:
+  virtual ~Watch() = default;
+  virtual Match check(Call& call) = 0;
+  /// Names what the last failed check found changed, such as "self.count". `cause` holds the name.
+  virtual Reason difference() = 0;
+  /// The tensors in that state. They are guarded even if no operator is seen to use them.
+  virtual std::vector<at::Tensor> tensors() = 0;
+  /// Why a call with this state must not be captured, if it must not.
+  virtual std::optional<Reason> objection() { return std::nullopt; }
+  /// The same for a call of this kind whose inputs are copied, as a graph's are.
+  virtual std::optional<Reason> objection_to_copies(at::TensorList /*inputs*/) {
+    return std::nullopt;
+  }
+  /// Whether the state asks for more eager calls before a capture.
+  virtual bool warming_up() { return false; }
+  /// Whether no call at all can match it any more.
+  virtual bool expired() { return false; }
+  /// Whether the code may look at gradients without running an operator on them.
+  virtual bool reads_gradients() { return false; }
+};
+
+/// A frontend that also notes what a replay would skip.
+class Follower : public Frontend {
+ public:
+  /// Called before the followed code does something that a graph cannot hold.
+  std::function<void(Reason)> on_objection;
+
+  /// Stops following once the call has returned. It may still object.
+  virtual void finish() {}
+  /// Whether any of the door's own code ran.
+  [[nodiscard]] virtual bool ran_code() const { return true; }
+  /// Names another tool that runs the call and that the wrapper must leave alone, if any does.
+  [[nodiscard]] virtual const char* aside() const { return nullptr; }
+  /// Whether the call ran code that the watches made before it do not cover.
+  [[nodiscard]] virtual bool found_new_code() const { return false; }
+  /// Whether the call left out work because its nodes are disabled, so that the trace lacks that.
+  [[nodiscard]] virtual bool left_out_work() const { return false; }
+  /// Whether the call is native code that nothing can look into, and that answers for all its
+  /// state.
+  [[nodiscard]] virtual bool is_native() const { return false; }
+  /// Whether the call set something up, such as by compiling, and so says little about the next.
+  [[nodiscard]] virtual bool disturbed() const { return false; }
+  /// Whether the call asked if it is being captured, and so may take another path when it is.
+  [[nodiscard]] virtual bool asked_if_capturing() const { return false; }
+  /// Whether the call left a tape that reruns the user's code, as checkpointing does.
+  [[nodiscard]] virtual bool recomputes() const { return false; }
+};
+
+/// A result with its tensors taken out. Only the door that made it looks inside.
+struct ResultShape {
+  virtual ~ResultShape() = default;
+};
+
+struct Result {
+  std::shared_ptr<const ResultShape> shape;
+  Tensors tensors;
+};
+
+/// Thrown by a door that cannot take a value apart, and inside the engine.
+struct Refusal {
+  Reason reason;
+};
+
+/// One call as a door (Python, TorchScript, a C++ callable) presents it to the engine. The door
+/// fills `signature` with the arguments' structure and plain values, and `inputs` with their
+/// tensors; the engine adds the rest. The result stays in the call.
+class Call {
+ public:
+  Signature signature;
+  Tensors inputs;
+  const char* aside = nullptr;    ///< Why the wrapper must step aside, if the door knows.
+  std::optional<Reason> refusal;  ///< Why the arguments could not be taken apart.
+  /// Null unless the wrapper has disabled nodes; see `run_eagerly`.
+  std::shared_ptr<const std::vector<Toggle>> toggles;
+  WrapperRules* rules = nullptr;
+  /// Copies into graph memory that come before its first node, beside those of `inputs`.
+  std::vector<Copy> refills;
+
+  virtual ~Call() = default;
+
+  /// Runs the target on the caller's arguments.
+  virtual void run() = 0;
+  /// Runs it on arguments like the caller's that hold `tensors` in place of `inputs`.
+  virtual void run_with(at::TensorList tensors) = 0;
+  /// Runs a target that cannot be captured whole. Returns whether any piece of it was worth a try.
+  virtual bool run_segments() {
+    run();
+    return false;
+  }
+  /// Whether the last run changed a container among the arguments that it was given.
+  virtual bool changed_arguments() = 0;
+
+  /// Takes the result apart and drops it. `watch` knows the objects that existed before the call.
+  /// Throws Refusal, and keeps the result, if it could not be put together again.
+  virtual Result take_result(Watch& watch) = 0;
+  virtual void set_result(const ResultShape& shape, at::TensorList tensors) = 0;
+  /// The tensors in the result, which stays. Throws Refusal where `take_result` would.
+  virtual Tensors result_tensors(Watch& watch) = 0;
+  /// The same for any result, as far as they can be found.
+  virtual Tensors peek_result() = 0;
+
+  virtual std::shared_ptr<Watch> watch() = 0;
+  virtual std::unique_ptr<Follower> follow() = 0;
+  /// A follower that only names modules and launches, and learns nothing.
+  virtual std::unique_ptr<Follower> follow_names() { return follow(); }
+  /// Whether an exception asks the program to stop, and so must not lead to another try.
+  virtual bool is_interrupt(const std::exception&) { return false; }
+
+  /// The same call, for use after this one has returned and on any thread. A door that gives none
+  /// has its calls with gradients run eagerly.
+  virtual std::shared_ptr<Call> keep() { return nullptr; }
+  /// The call that a watch is checked against; a backward pass gives its forward call.
+  virtual Call& door() { return *this; }
+  /// Which of a node's results a hook of this door's is on.
+  virtual std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook&) {
+    return std::nullopt;
+  }
+  /// Frees what only the door's garbage collector would.
+  virtual void collect() {}
+  /// Runs `work`, which may block, without the door's interpreter lock.
+  virtual void unlocked(c10::function_ref<void()> work) { work(); }
+  /// Tells the user of a fallback. The engine calls it once per cause.
+  virtual void warn(const std::string& message) = 0;
+};
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,326 @@
+#include "observation.h"
+
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "../capture/fft_plans.h"
+#include "../graph/options.h"
+#include "../trace/tracing.h"
+#include "autograd/tape.h"
+#include "inputs.h"
+#include "modes.h"
+#include "skipping.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// Among eager code, whose data fills the caches, a replay costs as much as two operators.
+constexpr size_t kFewestOperators = 3;
+/// Copying this much takes the GPU about as long as launching a kernel takes the host.
+constexpr size_t kCopiedBytesPerOperator = size_t{3} << 20;
+
+InputState::History history_of(const at::Tensor& tensor) {
+  if (!tensor.requires_grad()) return {};
+  if (tensor.is_leaf()) {
+    return {tensor.unsafeGetTensorImpl(), torch::autograd::impl::hooks(tensor).size()};
+  }
+  const auto& node = tensor.grad_fn();
+  return {node.get(), node->tensor_pre_hooks().size() + node->retains_grad_hooks().size()};
+}
+
+std::optional<c10::Stream> current_stream(const Call& call) {
+  return may_use_gpu(call) ? std::optional(c10::cuda::getCurrentCUDAStream().unwrap())
+                           : std::nullopt;
+}
+
+bool may_have_gradient(const at::Tensor& tensor) {
+  return tensor.requires_grad() ? tensor.is_leaf() || tensor.retains_grad()
+                                : tensor.unsafeGetTensorImpl()->grad().defined();
+}
+
+/// The results of a replay hang side by side on one node, so a change in place to one of them would
+/// not count in the gradient of the other.
+bool overlap_under_autograd(at::TensorList result) {
+  Tensors differentiable;
+  for (const at::Tensor& tensor : result) {
+    if (tensor.defined() && tensor.grad_fn()) differentiable.push_back(tensor);
+  }
+  const auto aliases = find_aliases(differentiable);
+  return std::ranges::any_of(aliases, [&](const Alias& alias) {
+    return alias.extent.bytes() > 0 && alias.twin != aliases[alias.leader].twin;
+  });
+}
+
+bool reuses_weights(const Observation& seen, const std::vector<Operator>& operators) {
+  std::unordered_map<uintptr_t, int> uses;
+  for (const WeakTensor& leaf : seen.leaves) uses[extent_of(*leaf._unsafe_get_target()).begin] = 0;
+  for (const Operator& record : operators) {
+    uintptr_t last = 0;
+    for (const Access& access : record.accesses) {
+      const auto weight = uses.find(access.begin);
+      if (weight != uses.end() && std::exchange(last, access.begin) != access.begin &&
+          ++weight->second > 1)
+        return true;
+    }
+  }
+  return false;
+}
+
+std::optional<Reason> audit_outside(const Outside& outside) {
+  for (const OutsideStorage& guard : outside.storages) {
+    if (guard.on_gpu) continue;
+    if (guard.written) {
+      return because("writes a tensor on the CPU (" + guard.user + ")",
+                     "Keep that tensor on the GPU; for an optimizer, use cg.capturable.");
+    }
+    if (!guard.contents) {
+      return because("reads a large tensor on the CPU (" + guard.user + ")",
+                     "Keep that tensor on the GPU.");
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Reason> audit_result(at::TensorList result, Tracer& tracer, const Follower& follower,
+                                   Observation& seen) {
+  for (const at::Tensor& tensor : result) {
+    if (!tensor.defined()) continue;
+    if (!is_replayable(tensor)) {
+      return because("returns a sparse, nested, conjugated or subclassed tensor",
+                     "Return a dense tensor, and convert it outside the call.");
+    }
+    seen.needs_tape |= tensor.requires_grad() && !tensor.is_leaf() &&
+                       !leads_to(tensor, tracer.trace().spent_nodes);
+    tracer.allocations().forget(address(storage_data(tensor.storage())));
+  }
+  if (seen.needs_tape && (tracer.trace().ran_backward || follower.recomputes())) {
+    return because("runs a backward pass or a checkpoint, and leaves more of one to its caller",
+                   "Wrap the whole step, with its last backward pass.");
+  }
+  if (seen.needs_tape && overlap_under_autograd(result)) {
+    return because("returns a tensor that needs gradients, and also a view of it",
+                   "Take the view outside the call, or return a clone.");
+  }
+  seen.leaves_alive = tracer.allocations().live_count() > 0;
+  return std::nullopt;
+}
+
+void learn_outside(Observation& seen, const Outside& outside, const Trace& trace) {
+  for (const OutsideStorage& guard : outside.storages) {
+    if (guard.written) seen.written.push_back(guard);
+  }
+  Tensors tensors;
+  for (const OutsideTensor& guard : outside.tensors) {
+    tensors.emplace_back(guard.tensor.lock());
+    if (seen.foreign) seen.used.push_back(guard.tensor);
+  }
+  for (at::Tensor& tensor : seen.watch->tensors()) tensors.push_back(std::move(tensor));
+  std::unordered_set<const c10::TensorImpl*> known;
+  std::vector<WeakTensor> others;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || !is_replayable(tensor) ||
+        !known.insert(tensor.unsafeGetTensorImpl()).second) {
+      continue;
+    }
+    (tensor.requires_grad() && tensor.is_leaf() ? seen.leaves : others)
+        .emplace_back(tensor.getIntrusivePtr());
+  }
+  seen.reuses_weights = reuses_weights(seen, trace.operators);
+  // Any tensor may be given a gradient.
+  if (seen.watch->reads_gradients()) std::ranges::move(others, std::back_inserter(seen.leaves));
+}
+
+bool holds_input(Watch& watch, at::TensorList inputs) {
+  return std::ranges::any_of(watch.tensors(), [&](const at::Tensor& held) {
+    return std::ranges::any_of(inputs, [&](const at::Tensor& it) { return it.is_same(held); });
+  });
+}
+
+std::optional<Reason> audit_inputs(at::TensorList inputs, Watch& watch) {
+  if (std::ranges::any_of(inputs, [](auto& t) { return !t.is_cuda(); })) {
+    return because("is given a tensor that is not on a GPU",
+                   "Move the tensor to the GPU before the call, or pass a Python number.");
+  }
+  if (watch.reads_gradients() && std::ranges::any_of(inputs, may_have_gradient)) {
+    return because("may look at the .grad of an input",
+                   "Reach parameters through a module or a closure, and not as arguments.");
+  }
+  return watch.objection_to_copies(inputs);
+}
+
+/// A model and its inputs may be on a GPU though every kernel is one that no operator launches.
+std::optional<c10::DeviceIndex> device_of(Call& call, Tracer& tracer) {
+  if (tracer.trace().device) return tracer.trace().device;
+  if (tracer.allocations().total_count() == 0) return std::nullopt;
+  const auto* input = std::ranges::find_if(call.inputs, [](auto& t) { return t.is_cuda(); });
+  return input != call.inputs.end() ? input->get_device() : c10::cuda::current_device();
+}
+
+std::optional<Fallback> weigh_segment(Tracer& tracer, size_t input_bytes, at::TensorList result) {
+  // One operator may be many kernels, as an RNN is; then it allocates a lot.
+  const size_t size = std::max(tracer.trace().launches, tracer.allocations().total_count() / 3);
+  if (size < kFewestOperators) {
+    return Fallback{Fallback::Kind::TooSmall, {}, {}, {}};
+  }
+  size_t bytes = input_bytes;
+  for (const at::Tensor& tensor : result) bytes += tensor.storage().nbytes();
+  if (bytes <= size * kCopiedBytesPerOperator) return std::nullopt;
+  return Fallback{Fallback::Kind::Eager,
+                  {},
+                  "Pieces that would spend more on copying their inputs "
+                  "and results than they save run eagerly.",
+                  {}};
+}
+
+}  // namespace
+
+bool may_use_gpu(const Call& call) {
+  return call.inputs.empty() || std::ranges::any_of(call.inputs, &at::Tensor::is_cuda);
+}
+
+InputState::InputState(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    states_.emplace_back(Placement::of(*tensor.unsafeGetTensorImpl()), history_of(tensor));
+  }
+}
+
+bool InputState::holds(at::TensorList tensors) const {
+  return std::ranges::equal(states_, tensors, [](const auto& state, const at::Tensor& tensor) {
+    return state.first.matches(*tensor.unsafeGetTensorImpl()) && state.second == history_of(tensor);
+  });
+}
+
+Reason changed_state(Watch& watch) {
+  Reason reason = watch.difference();
+  reason.cause = "changes " + reason.cause;
+  reason.remedy =
+      "Return the value instead, keep it in a tensor that is changed in place, or "
+      "change it outside the call.";
+  return reason;
+}
+
+std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
+                            Tracer& tracer) {
+  if (call.changed_arguments()) {
+    return because(
+        "changes a list, dict or dataclass among its arguments, or a tensor's attributes",
+        "Return the new values instead.");
+  }
+  if (!before.holds(tensors)) {
+    return because("changes the shape, storage, autograd history or hooks of an input in place",
+                   "Use the out-of-place operator, or change the input before the call.");
+  }
+  if (tracer.trace().ran_backward && std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
+    return because("runs a backward pass that may reach an input",
+                   "Pass the input detached, and make a copy inside the call that requires grad.");
+  }
+  const Trace& trace = tracer.trace();
+  if (trace.fft_plans > 0 && trace.device && !fft_cache_holds(*trace.device, trace.fft_plans)) {
+    return because("may need more FFT plans than torch keeps",
+                   "Raise torch.backends.cuda.cufft_plan_cache.max_size.");
+  }
+  return audit_outside(tracer.footprint().outside());
+}
+
+Verdict observe(Call& call, ObservationSettings settings) {
+  const std::shared_ptr<Watch> before = call.watch();
+  const InputState input_state(call.inputs);
+  const Inputs inputs(call.inputs);
+  const Modes modes = Modes::current();
+  const auto stream = current_stream(call);
+  const std::unique_ptr<Follower> follower = call.follow();
+  std::optional<Tracing> tracing;
+  try {
+    tracing.emplace(follower.get());
+  } catch (const c10::Error&) {
+    follower->finish();
+    run_eagerly(call);
+    return Fallback{
+        Fallback::Kind::Eager,
+        because("cannot be traced under this CUDA allocator",
+                "Use torch's native allocator: remove `backend` from PYTORCH_ALLOC_CONF."),
+        {},
+        {}};
+  }
+  Tracer& tracer = **tracing;
+  for (const Extent extent : inputs.extents(call.inputs)) tracer.footprint().declare(extent);
+  tracer.footprint().declare_inputs(call.inputs);
+  follower->on_objection = [&](Reason reason) { tracer.object(std::move(reason)); };
+  run_eagerly(call, follower.get());
+  follower->finish();
+  tracing->stop();
+
+  const Trace& trace = tracer.trace();
+  if (follower->aside() != nullptr)
+    return Fallback{Fallback::Kind::Eager, {}, follower->aside(), {}};
+  if (follower->disturbed()) return Unsettled{};
+  if (follower->left_out_work()) return Unsettled{true};
+  const auto device = device_of(call, tracer);
+  if (!device) {
+    return Fallback{settings.segment ? Fallback::Kind::TooSmall : Fallback::Kind::Eager,
+                    {},
+                    settings.segment ? "" : kNoGpuNote,
+                    {}};
+  }
+  if (trace.several_devices && !current_options().enable_multi_device) {
+    return Fallback{Fallback::Kind::Eager, several_devices_reason(), {}, {}};
+  }
+  const bool changed = before->check(call.door()) != Match::Holds;
+  auto seen = std::make_shared<Observation>();
+  seen->watch = follower->found_new_code() ? call.watch() : before;
+  if (seen->watch->warming_up()) return Unsettled{true};
+  // A first call fills caches and loads libraries, as no later one does.
+  if ((changed || (trace.objection && follower->found_new_code())) && !settings.warm) {
+    return Unsettled{};
+  }
+
+  // A call that asks whether it is captured may not move data when it is.
+  seen->asked_if_capturing = follower->asked_if_capturing();
+  seen->may_leave = trace.objection && !trace.firm_objection && seen->asked_if_capturing;
+  std::optional<Reason> reason = seen->watch->objection();
+  if (!reason) reason = audit_inputs(call.inputs, *seen->watch);
+  if (!reason && !seen->may_leave) reason = trace.objection;
+  if (!reason && changed) reason = changed_state(*before);
+  if (!reason && (Modes::current() != modes || current_stream(call) != stream)) {
+    reason = because("leaves a mode, the current stream or one of torch's flags changed",
+                     "Set it outside the call, or only for a `with` block.");
+  }
+  if (!reason) reason = audit(call, call.inputs, input_state, tracer);
+  Tensors result;
+  try {
+    if (!reason) result = call.result_tensors(*seen->watch);
+  } catch (const Refusal& refusal) {
+    reason = refusal.reason;
+  }
+  if (!reason) reason = audit_result(result, tracer, *follower, *seen);
+  if (reason) {
+    return Fallback{Fallback::Kind::Segments, reason, {}, changed ? nullptr : seen->watch};
+  }
+  if (settings.segment) {
+    if (auto fallback = weigh_segment(tracer, inputs.bytes(), result)) return *fallback;
+  }
+  seen->fingerprint = trace.fingerprint;
+  seen->constants = trace.constants;
+  seen->device = *device;
+  seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
+  seen->foreign = trace.foreign || follower->is_native();
+  seen->holds_input = holds_input(*seen->watch, call.inputs);
+  seen->vetted = !follower->found_new_code();
+  seen->exclusive = trace.ran_backward || !trace.streams.empty();
+  learn_outside(*seen, tracer.footprint().outside(), trace);
+  if (seen->needs_tape) {
+    // Whoever hooks such a result does so from the first call on, and is found out in time.
+    on_inner_hook(result, [weak = std::weak_ptr(seen)] {
+      if (const auto alive = weak.lock()) alive->tape_cause = kInnerHookCause;
+    });
+  }
+  return seen;
+}
+
+}  // namespace cudagraph_ext::detail

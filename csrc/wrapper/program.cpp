@@ -1,0 +1,149 @@
+#include "program.h"
+
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_set>
+
+#include "../capture/capture_turn.h"
+#include "../capture/fft_plans.h"
+#include "../compat/torch_compat.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// A launch of more nodes than this takes long enough to let other threads have the interpreter.
+constexpr size_t kLongLaunch = 32;
+
+/// Tensors that share a counter have the same one of these. Torch has no other way to ask.
+const void* identity_of(const c10::VariableVersion& counter) {
+  const void* record = nullptr;
+  static_assert(sizeof counter == sizeof record);
+  std::memcpy(static_cast<void*>(&record), &counter, sizeof record);
+  return record;
+}
+
+void mark_spent(at::TensorList outputs, const std::vector<size_t>& spent) {
+  const auto node = compat::make_node<torch::autograd::Error>(
+      "Trying to backward through the graph a second time: the wrapped call has run this backward "
+      "pass already, and its saved tensors have been freed.");
+  for (const size_t index : spent) torch::autograd::set_history(outputs[index], node);
+}
+
+}  // namespace
+
+// The pool's memory can go back to the device only if no block of it is held when the graph goes.
+Program::~Program() {
+  backup_storage.clear();
+  [[maybe_unused]] const Outputs dropped = std::move(outputs);
+}
+
+VersionBumps take_back_versions(const Outside& outside) {
+  VersionBumps bumped;
+  std::unordered_set<const void*> counted;
+  for (const OutsideTensor& guard : outside.tensors) {
+    if (guard.tensor.expired()) continue;
+    const c10::TensorImpl& tensor = *guard.tensor._unsafe_get_target();
+    const uint32_t bumps = version_of(tensor) - guard.version;
+    if (!counted.insert(identity_of(tensor.version_counter())).second || bumps == 0) continue;
+    set_version(tensor, guard.version);
+    bumped.emplace_back(guard.tensor, bumps);
+  }
+  return bumped;
+}
+
+void Program::learn_writes(const Recording& recording) {
+  const auto& storages = recording.outside.storages;
+  if (std::ranges::none_of(storages, &OutsideStorage::written) &&
+      std::ranges::none_of(inputs.spans(), &Inputs::Span::written)) {
+    return;
+  }
+  for (const OutsideStorage& guard : storages)
+    outside_written_.emplace_back(guard.data, guard.written);
+  std::ranges::sort(outside_written_);
+}
+
+bool Program::entangled(at::TensorList tensors) const {
+  if (outside_written_.empty()) return false;
+  return std::ranges::any_of(inputs.spans(), [&](const Inputs::Span& span) {
+    const void* data = storage_data(tensors[span.leader].storage());
+    const auto found = std::ranges::lower_bound(outside_written_, std::pair(data, false));
+    return found != outside_written_.end() && found->first == data &&
+           (found->second || span.written);
+  });
+}
+
+bool Program::alive() const {
+  return graph->captured() && !recording().pool->retired() && recording().outside.holds() &&
+         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses());
+}
+
+Match Program::check(at::TensorList tensors) const {
+  if (!alive() || (rnn_dropout && rnn_dropout_needs_reseeding(recording().pool->device()))) {
+    return Match::Gone;
+  }
+  const bool toggled = std::ranges::any_of(inner_toggles, [](auto& it) { return it->load(); });
+  return gradients.hold() && !entangled(tensors) && !toggled ? Match::Holds : Match::Differs;
+}
+
+Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* positions) {
+  Pool& pool = *recording().pool;
+  const c10::cuda::CUDAGuard device(pool.device());
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(pool.device());
+  Loan* loan = outputs.loan();
+  std::unique_lock<std::mutex> lending;
+  if (loan != nullptr) {
+    lending = std::unique_lock(loan->mutex, std::try_to_lock);
+    if (!lending) throw StillOnLoan();
+  }
+  Tensors dropped = gradients.drop(outputs);
+  if (loan != nullptr) {
+    if (std::exchange(launched_, true) && !loan->is_over(stream)) {
+      gradients.undo_drop(outputs);
+      throw StillOnLoan();
+    }
+    loan->begin(stream);
+  }
+
+  Copies gather(backups.begin(), backups.end());
+  gather.append(call.refills.begin(), call.refills.end());
+  Copies scatter;
+  inputs.gather(tensors, gather);
+  inputs.scatter(tensors, scatter);
+  const Outputs::Storages storages = outputs.allocate(scatter);
+  const size_t first_draw = gather.size();
+  const auto launch = [&] { Engine::launch(*graph, gather, scatter, stream); };
+  // A launch may wait for a generator that a capture holds, and that capture for the interpreter.
+  if (Engine::size(*graph) > kLongLaunch || !recording().draws.empty() || CaptureTurn::is_taken()) {
+    call.unlocked(launch);
+  } else {
+    launch();
+  }
+
+  // From here on the host works while the GPU does.
+  for (size_t i = first_draw; positions != nullptr && i < gather.size(); i += 2) {
+    positions->push_back({gather[i].value, gather[i + 1].value});
+  }
+  inputs.bump_versions(tensors);
+  for (const auto& [tensor, bumps] : version_bumps) {
+    set_version(*tensor._unsafe_get_target(), version_of(*tensor._unsafe_get_target()) + bumps);
+  }
+  // The call may have made a result on such a stream, so that its caller need not do this.
+  for (const c10::cuda::CUDAStream side : recording().side_streams.all()) {
+    for (const c10::Storage& storage : storages) {
+      if (storage) c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(), side);
+    }
+    if (loan != nullptr) loan->lose_track();
+  }
+  dropped.clear();
+  Tensors built = outputs.build(storages, tensors);
+  gradients.after_launch(built);
+  built.resize(result_count);
+  if (!spent.empty()) mark_spent(built, spent);
+  return built;
+}
+
+}  // namespace cudagraph_ext::detail

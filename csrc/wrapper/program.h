@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "../capture/recording.h"
+#include "../graph/graph.h"
+#include "autograd/gradients.h"
+#include "call.h"
+#include "inputs.h"
+#include "outputs.h"
+
+namespace cudagraph_ext::detail {
+
+/// How far a call moves the versions of outside tensors on, with one tensor for each counter.
+using VersionBumps = std::vector<std::pair<WeakTensor, uint32_t>>;
+
+/// Undoes what a capture has done to those versions, as it has changed no tensor.
+VersionBumps take_back_versions(const Outside& outside);
+
+/// One captured call: a graph, and all that makes launching it the same as making the call.
+struct Program {
+  Program(const Inputs& inputs, Outputs outputs) : inputs(inputs), outputs(std::move(outputs)) {}
+  ~Program();
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  void learn_writes(const Recording& recording);
+  /// Whether an input shares memory with an outside tensor, and one of them is written. The graph
+  /// works on a copy of the input, so neither would see the other change.
+  [[nodiscard]] bool entangled(at::TensorList tensors) const;
+  /// Whether the graph is still good for anything.
+  [[nodiscard]] bool alive() const;
+  /// Whether it is good for a call of its signature with these tensors.
+  [[nodiscard]] Match check(at::TensorList tensors) const;
+  /// Replays it on the current stream, and returns the tensors of the result. `positions` gets
+  /// where each generator stood. Throws StillOnLoan, before it does anything, if it must not.
+  Tensors run(Call& call, at::TensorList tensors, std::vector<Position>* positions = nullptr);
+
+  [[nodiscard]] const Recording& recording() const { return Engine::recording(*graph); }
+
+  std::shared_ptr<Graph> graph;
+  std::shared_ptr<const ResultShape> shape;
+  Inputs inputs;
+  Outputs outputs;
+  Gradients gradients;
+  VersionBumps version_bumps;
+  size_t result_count = 0;
+  /// Results whose tape the call's own backward pass has used up.
+  std::vector<size_t> spent;
+  /// Made before the first node: what the call is about to overwrite, for a recomputation.
+  std::vector<Copy> backups;
+  std::vector<c10::Storage> backup_storage;
+  bool rnn_dropout = false;
+  std::optional<uint64_t> fft_plan_losses;  ///< As of its capture, if it uses any plan.
+  /// For each wrapper inside it, whether that has disabled nodes, which this graph would run.
+  std::vector<std::shared_ptr<const std::atomic<bool>>> inner_toggles;
+
+ private:
+  /// Whoever holds a gradient before the first launch took it from the capture, and awaits it.
+  bool launched_ = false;
+  std::vector<std::pair<const void*, bool>>
+      outside_written_;  ///< Sorted; empty if none can matter.
+};
+
+}  // namespace cudagraph_ext::detail
