@@ -13,11 +13,12 @@ set(gtest_libraries GTest::gtest_main $<TARGET_NAME_IF_EXISTS:GTest::gmock>)
 
 enable_testing()
 
-file(GLOB plan_test_sources CONFIGURE_DEPENDS tests/cpp/plan_*_test.cpp)
+file(GLOB plan_test_sources CONFIGURE_DEPENDS
+     tests/ir/*_test.cpp tests/passes/*_test.cpp tests/policy/*_test.cpp)
 add_executable(plan_tests ${plan_test_sources})
 target_link_libraries(plan_tests PRIVATE cudagraph_ext_plan ${gtest_libraries})
 
-file(GLOB engine_test_sources CONFIGURE_DEPENDS tests/cpp/*_test.cpp)
+file(GLOB_RECURSE engine_test_sources CONFIGURE_DEPENDS tests/*_test.cpp)
 list(REMOVE_ITEM engine_test_sources ${plan_test_sources})
 add_executable(engine_tests ${engine_test_sources})
 link_engine(engine_tests)

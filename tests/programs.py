@@ -260,7 +260,7 @@ def run_in_fresh_process(function, *arguments, timeout=120, env=None):
     """
     file = Path(inspect.getfile(inspect.unwrap(function)))
     code = (
-        f"import sys; sys.path.insert(0, {str(file.parent)!r}); "
+        f"import sys; sys.path[:0] = {[str(file.parent), str(Path(__file__).parent)]!r}; "
         f"import {file.stem} as tests; tests.{function.__name__}(*{arguments!r})"
     )
     done = subprocess.run(

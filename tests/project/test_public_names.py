@@ -13,7 +13,7 @@ import torch
 
 import torch_cudagraph_ext as cg
 
-REFERENCE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding="utf-8")
+REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
 STUB = ast.parse(Path(cg.__file__).with_name("_C.pyi").read_text(encoding="utf-8"))
 CLASSES = [name for name in cg.__all__ if inspect.isclass(getattr(cg, name))]
 

@@ -19,7 +19,7 @@ import torch_cudagraph_ext as cg
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 # From `cg.script(Linear(4, 2), ...)`, with the options below. Every release must open it.
-VERSION_1 = Path(__file__).with_name("data") / "scripted_v1.pt"
+VERSION_1 = Path(__file__).parents[2] / "data" / "scripted_v1.pt"
 VERSION_1_FIELDS = (
     "name=v1 warmup=3 strict=0 max_graphs=7 max_memory=1073741824 optimize=0 attributes=1 "
     "attribute=8 x=-1 y=0 z=0 op=aten::*"

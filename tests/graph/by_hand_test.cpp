@@ -6,7 +6,7 @@
 
 #include "../../csrc/graph/graph.h"
 #include "../../csrc/graph/registry.h"
-#include "gpu.h"
+#include "../gpu.h"
 
 namespace cudagraph_ext::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include "../../csrc/passes/costs.h"
 #include "../../csrc/passes/lanes.h"
 #include "../../csrc/passes/rewiring.h"
-#include "plan_traces.h"
+#include "traces.h"
 
 namespace cudagraph_ext::detail::traces {
 namespace {

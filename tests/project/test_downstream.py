@@ -10,8 +10,8 @@ import torch
 
 import torch_cudagraph_ext as cg
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "deploy"
-VERSION_1 = Path(__file__).with_name("data") / "scripted_v1.pt"
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "deploy"
+VERSION_1 = Path(__file__).parents[1] / "data" / "scripted_v1.pt"
 
 ONLY_LOADS = """
 #include <torch/csrc/jit/serialization/import.h>

@@ -14,7 +14,7 @@ from torch import nn
 import torch_cudagraph_ext as cg
 from torch_cudagraph_ext._wrapper import FORMAT_VERSION, restore
 
-VERSION_1 = Path(__file__).with_name("data") / "wrapped_v1.pt"
+VERSION_1 = Path(__file__).parents[2] / "data" / "wrapped_v1.pt"
 OPTIONS = {
     "name": "v1",
     "warmup": 3,

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "../../csrc/passes/toggles.h"
-#include "plan_traces.h"
+#include "traces.h"
 
 namespace cudagraph_ext::detail::traces {
 namespace {

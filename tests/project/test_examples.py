@@ -10,7 +10,7 @@ import torch
 
 import torch_cudagraph_ext as cg
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
 TORCHRUN = [
     "-m",
     "torch.distributed.run",

@@ -10,9 +10,9 @@
 #include <thread>
 #include <vector>
 
-#include "../../csrc/cudagraph_ext.h"
-#include "../../csrc/frontends/torchscript/script_watch.h"
-#include "gpu.h"
+#include "../../../csrc/cudagraph_ext.h"
+#include "../../../csrc/frontends/torchscript/script_watch.h"
+#include "../../gpu.h"
 
 namespace cudagraph_ext {
 namespace {
