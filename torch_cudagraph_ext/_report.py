@@ -5,7 +5,7 @@ import sys
 import warnings
 from types import FrameType
 
-from ._authors import OWN_FOLDER, TORCH_FOLDER
+from ._guards.authors import OWN_FOLDER, TORCH_FOLDER
 from ._values import published
 
 

@@ -12,9 +12,9 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
 from . import _C
-from ._kinds import Passage
-from ._knowledge import Followed, Knowledge, ReasonFields
-from ._state import State
+from ._guards.kinds import Passage
+from ._guards.knowledge import Followed, Knowledge, ReasonFields
+from ._guards.state import State
 
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
 _CALL, _FORWARD = "_compiled_call_impl", "forward"

@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from . import _C
-from ._kinds import Passage
+from ._guards.kinds import Passage
 from ._segments import Site
 
 FORMAT_VERSION = 1

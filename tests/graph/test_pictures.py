@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_cudagraph_ext as cg
-from torch_cudagraph_ext import _pictures
-from torch_cudagraph_ext._picture_layout import MAX_BOXES, NodeFacts, lay_out
+from torch_cudagraph_ext._pictures import dot as pictures
+from torch_cudagraph_ext._pictures.layout import MAX_BOXES, NodeFacts, lay_out
 
 needs_dot = pytest.mark.skipif(shutil.which("dot") is None, reason="needs Graphviz")
 
@@ -122,7 +122,7 @@ def test_every_node_is_in_one_box_and_every_dependency_is_a_path(nodes, budget):
 
 def test_disabled_nodes_are_grey_and_each_priority_has_a_colour():
     nodes = [NodeFacts(i, f"urgent{i}", priority=-i) for i in range(6)]
-    dot = _pictures.dot_text("g", [*nodes, NodeFacts(6, "off", enabled=False)])
+    dot = pictures.dot_text("g", [*nodes, NodeFacts(6, "off", enabled=False)])
     colours = [line_with(f"urgent{i}", dot).split("fillcolor=")[1] for i in range(6)]
     assert len(set(colours)) == 6
     assert "priority -5" in line_with("urgent5", dot)
@@ -132,7 +132,7 @@ def test_disabled_nodes_are_grey_and_each_priority_has_a_colour():
 @needs_dot
 @pytest.mark.parametrize("nodes", [transformer(), flat(), flat(40_000)], ids=len)
 def test_a_large_graph_fits_a_screen_or_two_and_is_no_strip(nodes):
-    png = _pictures._render(_pictures.dot_text("large", nodes), "png")
+    png = pictures._render(pictures.dot_text("large", nodes), "png")
     width, height = struct.unpack(">II", png[16:24])
     assert max(width, height) < 2600
     assert 0.5 < width / height < 2
@@ -142,7 +142,7 @@ def test_a_large_graph_fits_a_screen_or_two_and_is_no_strip(nodes):
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(graphs())
 def test_graphviz_draws_any_graph(nodes):
-    assert "any" in texts_in(_pictures._render(_pictures.dot_text("any", nodes), "svg"))
+    assert "any" in texts_in(pictures._render(pictures.dot_text("any", nodes), "svg"))
 
 
 @needs_dot
@@ -153,14 +153,14 @@ def test_graphviz_draws_any_graph(nodes):
 )
 def test_names_stay_text(name):
     nodes = chain([(name, name, name), ("other", name, name)])
-    texts = texts_in(_pictures._render(_pictures.dot_text(name, nodes), "svg"))
+    texts = texts_in(pictures._render(pictures.dot_text(name, nodes), "svg"))
     shown = name.replace("\n", r"\n").replace("\0", r"\x00")
     assert sorted(texts) == sorted([shown, shown, shown, f"region {shown}", "other", "2 nodes"])
 
 
 @needs_dot
 def test_an_empty_graph_is_drawn_as_its_title():
-    assert texts_in(_pictures._render(_pictures.dot_text("g", []), "svg")) == ["g", "0 nodes"]
+    assert texts_in(pictures._render(pictures.dot_text("g", []), "svg")) == ["g", "0 nodes"]
 
 
 @needs_dot
@@ -168,7 +168,7 @@ def test_an_empty_graph_is_drawn_as_its_title():
     ("name", "start"), [("a.svg", b"<?xml"), ("a.PNG", b"\x89PNG"), ("-a b.pdf", b"%PDF")]
 )
 def test_the_suffix_chooses_the_format(name, start, tmp_path):
-    _pictures.draw(graph_of_copies(), str(tmp_path / name))
+    pictures.draw(graph_of_copies(), str(tmp_path / name))
     assert (tmp_path / name).read_bytes().startswith(start)
 
 
@@ -177,28 +177,28 @@ def test_an_unknown_format_is_named_and_the_file_is_left_alone(tmp_path):
     file = tmp_path / "notes.docx"
     file.write_text("mine")
     with pytest.raises(cg.GraphError, match="docx"):
-        _pictures.draw(graph_of_copies(), file)
+        pictures.draw(graph_of_copies(), file)
     assert file.read_text() == "mine"
 
 
 def test_a_name_without_a_suffix_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"\.svg"):
-        _pictures.draw(graph_of_copies(), tmp_path / "picture")
+        pictures.draw(graph_of_copies(), tmp_path / "picture")
 
 
 def test_without_graphviz_only_dot_files_are_drawn(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     graph = graph_of_copies()
-    _pictures.draw(graph, tmp_path / "a.dot")
-    assert (tmp_path / "a.dot").read_text() == _pictures.to_dot(graph)
+    pictures.draw(graph, tmp_path / "a.dot")
+    assert (tmp_path / "a.dot").read_text() == pictures.to_dot(graph)
     with pytest.raises(cg.GraphError, match="Install Graphviz"):
-        _pictures.draw(graph, tmp_path / "a.svg")
-    assert "Install Graphviz" in _pictures.mimebundle(graph)["text/plain"]
+        pictures.draw(graph, tmp_path / "a.svg")
+    assert "Install Graphviz" in pictures.mimebundle(graph)["text/plain"]
 
 
 @needs_dot
 def test_a_notebook_gets_an_image():
-    assert "aten::copy_" in texts_in(_pictures.mimebundle(graph_of_copies())["image/svg+xml"])
+    assert "aten::copy_" in texts_in(pictures.mimebundle(graph_of_copies())["image/svg+xml"])
 
 
 @pytest.mark.gpu

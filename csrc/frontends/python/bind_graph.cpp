@@ -15,7 +15,7 @@ namespace py = pybind11;
 using namespace py::literals;
 
 py::module_ torch_module() { return py::module_::import("torch"); }
-py::module_ pictures() { return py::module_::import("torch_cudagraph_ext._pictures"); }
+py::module_ pictures() { return py::module_::import("torch_cudagraph_ext._pictures.dot"); }
 std::string shown(py::handle value) { return py::repr(value); }
 
 std::optional<c10::DeviceIndex> to_device(py::handle given) {

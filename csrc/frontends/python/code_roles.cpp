@@ -12,7 +12,7 @@ namespace cudagraph_ext::detail {
 namespace {
 
 /// The folders are set at import: these functions run inside a profile hook, and call no Python.
-std::string folder(const char* name) { return py::str(package_name("_authors", name)); }
+std::string folder(const char* name) { return py::str(package_name("_guards.authors", name)); }
 
 Role role_in_torch(std::string_view file, std::string_view name) {
   if (file == "nn/modules/module.py" && name == "_call_impl") return Role::ModuleCall;

@@ -16,7 +16,7 @@ using Kind = Outline::Kind;
 enum class Nature : uint8_t { Value, Container, Object, Singleton };
 
 Nature nature_of(PyObject* value) {
-  static const py::handle classify = package_name("_containers", "classify");
+  static const py::handle classify = package_name("_guards.containers", "classify");
   return static_cast<Nature>(classify(py::type::handle_of(value)).cast<int>());
 }
 
@@ -68,7 +68,7 @@ class Builder {
       case Kind::Other:
         break;
     }
-    static const py::handle put_together = package_name("_containers", "put_together");
+    static const py::handle put_together = package_name("_guards.containers", "put_together");
     const py::object parts = next();
     return made_[index] = put_together(item.object, parts);
   }
@@ -187,7 +187,7 @@ bool Flattener::visit_known(PyObject* value) {
 }
 
 void Flattener::visit_other(PyObject* value, int depth) {
-  static const py::handle take_apart = package_name("_containers", "take_apart");
+  static const py::handle take_apart = package_name("_guards.containers", "take_apart");
   found_subclass |= THPVariable_Check(value);
   const Nature nature = nature_of(value);
   if (nature == Nature::Value) {

@@ -47,7 +47,7 @@ PythonFollower::PythonFollower(py::handle site, Purpose purpose)
   found->call_events.emplace(before_native, after_native);
   if (judges_) {
     known_uncompiled_ = site.attr("knowledge").attr("is_uncompiled")().cast<bool>();
-    only_rank_ = owned_name("_objections", "is_only_rank")().cast<bool>();
+    only_rank_ = owned_name("_guards.objections", "is_only_rank")().cast<bool>();
     found->token = site.attr("knowledge").attr("begin")();
   }
   found_ = std::move(found);
@@ -112,7 +112,7 @@ void PythonFollower::finish() {
   found_->natives.clear();
   if (!judges_) return;
   const auto objection = closing_objection();
-  const py::object followed = owned_name("_knowledge", "Followed")(
+  const py::object followed = owned_name("_guards.knowledge", "Followed")(
       found_->code, found_->wide_types, found_->in_operators, found_->receivers, compiled_,
       hashed_input_, warned_, objected_);
   const py::tuple verdict = found_->site.attr("learn")(found_->token, followed, found_->children);

@@ -16,7 +16,8 @@ class CallWithObjects : public Call {
   Objects objects;
 };
 
-/// Watches the Python state that a `_state.State` describes, and the objects among the arguments.
+/// Watches the Python state that a `_guards.state.State` describes, and the objects among the
+/// arguments.
 class PythonWatch : public Watch, public Held {
  public:
   PythonWatch(py::object state, std::span<const py::object> arguments, at::TensorList inputs);

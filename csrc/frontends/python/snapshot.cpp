@@ -12,7 +12,7 @@ namespace cudagraph_ext::detail {
 namespace {
 
 bool is_immutable(PyObject* value) {
-  static const py::handle types = package_name("_containers", "COMPARED_TYPES");
+  static const py::handle types = package_name("_guards.containers", "COMPARED_TYPES");
   return PySet_Contains(types.ptr(), reinterpret_cast<PyObject*>(Py_TYPE(value))) == 1;
 }
 
@@ -39,7 +39,7 @@ const void* function_field(PyObject* object, PyObject* descriptor) {
 }
 
 bool is_enum(PyObject* value) {
-  static const py::handle enumeration = package_name("_containers", "Enum");
+  static const py::handle enumeration = package_name("_guards.containers", "Enum");
   return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(enumeration.ptr())) != 0;
 }
 
@@ -279,7 +279,7 @@ Match Snapshot::compare(Value& old, PyObject* now) {
 
 /// A container that is replaced by an equal one is no change, but the new one must be watched.
 Match Snapshot::rebind(PyObject* old, PyObject* now) {
-  static const py::handle types = package_name("_containers", "REPLACEABLE_TYPES");
+  static const py::handle types = package_name("_guards.containers", "REPLACEABLE_TYPES");
   const auto found = containers_.find(old);
   if (found == containers_.end() || places_[found->second].shared || containers_.contains(now) ||
       PySet_Contains(types.ptr(), reinterpret_cast<PyObject*>(Py_TYPE(old))) != 1 ||

@@ -13,8 +13,8 @@
 
 namespace cudagraph_ext::detail {
 
-/// The contents, at one moment, of the places that `_state.State` found. It needs the GIL, and
-/// runs no Python code while it compares.
+/// The contents, at one moment, of the places that `_guards.state.State` found. It needs the GIL,
+/// and runs no Python code while it compares.
 class Snapshot {
  public:
   using Kind = PlaceKind;

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from . import _C, _objections
-from ._containers import COMPARED_TYPES, HEAP_TYPE, slots_of
-from ._kinds import buffer_bytes, is_users
-from ._places import ATTRIBUTES, BUFFER, DICT, OBJECT, SEQUENCE, SLOT, Path
-from ._visit_code import judge_unseen_call
-from ._walk import Walk, Way, beginning_with
+from .. import _C
+from . import objections
+from .containers import COMPARED_TYPES, HEAP_TYPE, slots_of
+from .kinds import buffer_bytes, is_users
+from .places import ATTRIBUTES, BUFFER, DICT, OBJECT, SEQUENCE, SLOT, Path
+from .visit_code import judge_unseen_call
+from .walk import Walk, Way, beginning_with
 
 _MAX_BUFFER_BYTES = 1 << 16
 _VERSION = vars(torch._C.TensorBase)["_version"]
@@ -91,7 +92,7 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     wide = wide or cls in knowledge.wide_types or _is_read_natively(walk, cls, path)
     if issubclass(cls, torch.jit.ScriptModule) and hasattr(value, "_c"):
         walk.scripts.append(value._c)
-    elif issubclass(cls, _objections.TRAINERS):
+    elif issubclass(cls, objections.TRAINERS):
         walk.trainers.append(value)
     if cls.__flags__ & HEAP_TYPE:
         walk.reach(cls, path)

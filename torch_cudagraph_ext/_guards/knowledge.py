@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from . import _authors, _code
+from . import authors, bytecode
 
 ReasonFields = tuple[str, str, str, str]
 Namespace = dict[str, Any]
@@ -67,9 +67,9 @@ class Names:
     def copy(self) -> "Names":
         return Names(*(set(words) for words in vars(self).values()))
 
-    def add(self, text: _code.Text, scope: Namespace) -> None:
+    def add(self, text: bytecode.Text, scope: Namespace) -> None:
         self.every |= text.names
-        if _authors.is_library(scope):
+        if authors.is_library(scope):
             # A constructor, as for a slice of a ModuleList, names all that a module has.
             if scope["__name__"].startswith(_LOOK_AT_MODULES) and text.code.co_name != "__init__":
                 self.modules |= text.names
@@ -152,17 +152,17 @@ class Knowledge:
         names = self.names.copy()
         namespaces = dict(self.globals)
         for code, scope in fresh.values():
-            if code.co_filename.startswith((_authors.OWN_FOLDER, "<frozen importlib")):
+            if code.co_filename.startswith((authors.OWN_FOLDER, "<frozen importlib")):
                 continue
-            text = _code.read(code)
+            text = bytecode.read(code)
             names.add(text, scope)
-            if not _authors.is_library(scope):
+            if not authors.is_library(scope):
                 self.compares_objects |= text.compares_objects
                 self.matches_classes |= text.matches_classes
                 self.follows_paths |= text.follows_paths
                 self.uses_values_whole |= text.uses_values_whole
-            if _authors.keeps_state(scope):
-                used = text.globals | ({code.co_name} if _authors.is_library(scope) else set())
+            if authors.keeps_state(scope):
+                used = text.globals | ({code.co_name} if authors.is_library(scope) else set())
                 namespaces[id(scope)] = scope, used | namespaces.get(id(scope), (scope, used))[1]
         self.code, self.names, self.globals = {**self.code, **fresh}, names, namespaces
         return bool(fresh)
@@ -180,7 +180,7 @@ class Knowledge:
     def _widen(self, found: Iterable[tuple[CodeType, type]]) -> bool:
         """Return whether any of the types that code with computed names was given is new."""
         wide = self.wide_types.union(
-            cls for code, cls in found if "" in _code.read(code).computed_prefixes
+            cls for code, cls in found if "" in bytecode.read(code).computed_prefixes
         )
         grown = len(wide) > len(self.wide_types)
         self.wide_types = wide
@@ -191,13 +191,13 @@ class Knowledge:
 
         Return whether there are new ones. A closure that the call itself made is no state.
         """
-        inner = {id(it) for code, _ in self.code.values() for it in _code.read(code).inner_code}
+        inner = {id(it) for code, _ in self.code.values() for it in bytecode.read(code).inner_code}
         alive = {id(function.__code__) for function in self.hidden_functions()}
         wanted = [
             code
             for key, (code, scope) in self.code.items()
             if set(code.co_freevars) - {"__class__"}
-            and not _authors.is_library(scope)
+            and not authors.is_library(scope)
             and key not in alive | self._sought | inner
             and (key not in found or code in self.in_operators)
         ]
@@ -225,7 +225,7 @@ class Knowledge:
 
     def ran(self, file: str, name: str) -> bool:
         """Whether a function of torch's has run. `file` is the start of its path inside torch."""
-        start = _authors.TORCH_FOLDER + file
+        start = authors.TORCH_FOLDER + file
         return any(
             code.co_name == name and code.co_filename.startswith(start)
             for code, _ in self.code.values()
@@ -251,7 +251,9 @@ class Knowledge:
     def locate(self, names: list[str]) -> str:
         """The user's line that assigns the last of `names`, or else that mentions one of them."""
         users = [
-            _code.read(code) for code, scope in self.code.values() if not _authors.is_library(scope)
+            bytecode.read(code)
+            for code, scope in self.code.values()
+            if not authors.is_library(scope)
         ]
         wanted = [(name, "STORE") for name in names[-1:]] + [(n, "LOAD") for n in reversed(names)]
         for name, operation in wanted:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ._C import GraphError
-from ._picture_layout import Layout, NodeFacts, Span, lay_out
-from ._values import AttributeKind
+from .._C import GraphError
+from .._values import AttributeKind
+from .layout import Layout, NodeFacts, Span, lay_out
 
 if TYPE_CHECKING:
-    from ._C import Graph, Node
+    from .._C import Graph, Node
 
 _MAX_LINE = 44
 _PLAIN = "#e3eefa"

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-OWN_FOLDER = os.path.dirname(__file__) + os.sep
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 
 _triton = importlib.util.find_spec("triton")
 TRITON_FOLDER = os.path.dirname(_triton.origin) + os.sep if _triton and _triton.origin else None
 
-_PACKAGES = frozenset({"torch", "triton", __package__})
+_OWN_PACKAGE = __name__.partition(".")[0]
+_PACKAGES = frozenset({"torch", "triton", _OWN_PACKAGE})
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
 # Inductor's output has the model's constant tensors among its globals.
 _GENERATED = "torch._inductor.runtime.compile_tasks."
 # Their globals are caches of what does not change, or are watched in another way.
 _STATELESS = frozenset(
-    {__package__, "abc", "enum", "importlib", "inspect", "linecache", "re", "typing", "warnings"}
+    {_OWN_PACKAGE, "abc", "enum", "importlib", "inspect", "linecache", "re", "typing", "warnings"}
 )
 
 

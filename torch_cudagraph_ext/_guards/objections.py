@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _C
-from ._knowledge import Knowledge, ReasonFields
+from .. import _C
+from .knowledge import Knowledge, ReasonFields
 
 TRAINERS = (torch.optim.Optimizer, DistributedDataParallel)
 

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from . import _C, _authors, _code
-from ._containers import HEAP_TYPE
-from ._kinds import is_inert
-from ._knowledge import SPECIAL_METHODS
-from ._places import CACHE, CELL, DICT, SLOT, Path
-from ._walk import Walk, Way
+from .. import _C
+from . import authors, bytecode
+from .containers import HEAP_TYPE
+from .kinds import is_inert
+from .knowledge import SPECIAL_METHODS
+from .places import CACHE, CELL, DICT, SLOT, Path
+from .walk import Walk, Way
 
 # With these as they were, a warning that was not shown is not shown the next time either.
 _SHOW_WARNINGS = frozenset({"filters", "defaultaction", "showwarning", "_showwarnmsg_impl"})
@@ -26,7 +27,7 @@ def visit_globals(walk: Walk, prefix: str) -> None:
     """Those of the code that has run, and what else any code can reach without being given it."""
     root, names = Path(None, "", prefix), walk.names
     for scope, used in walk.knowledge.globals.values():
-        library = _authors.is_library(scope)
+        library = authors.is_library(scope)
         walk.way = Way.LIBRARYS if library else Way.USERS
         prefixes = ("",) if "globals" in used and not library else ()
         walk.place(DICT, scope, (used, prefixes), root)
@@ -50,7 +51,7 @@ def visit_globals(walk: Walk, prefix: str) -> None:
 def _judge_passed_functions(walk: Walk, prefix: str) -> None:
     """No event tells of a built-in that native code calls, as `sorted` calls its key."""
     for code, scope in walk.knowledge.code.values():
-        for first, *rest in () if _authors.is_library(scope) else _code.read(code).passed_on:
+        for first, *rest in () if authors.is_library(scope) else bytecode.read(code).passed_on:
             value, path = scope.get(first, vars(builtins).get(first)), Path(None, first, prefix)
             for name in rest:
                 value = vars(value).get(name) if isinstance(value, ModuleType) else None
@@ -61,7 +62,7 @@ def _judge_passed_functions(walk: Walk, prefix: str) -> None:
 
 def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -> None:
     code, scope = function.__code__, function.__globals__
-    library = _authors.is_library(scope)
+    library = authors.is_library(scope)
     own = not library and "-packages" not in code.co_filename
     if id(code) not in walk.knowledge.code:
         if own or (function.__name__ == "forward" and not library):
@@ -74,12 +75,12 @@ def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -
         walk.way = Way.USERS
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         contents = gc.get_referents(cell)
-        if _authors.is_compiler(scope.get("__name__")):
+        if authors.is_compiler(scope.get("__name__")):
             # Of a compiler's own state, only the way to what it compiled matters.
             walk.reach_all(contents if name == "fn" else (), path)
         elif name != "__class__":
             walk.place(CELL, cell, None, Path(None, name, path.module))
-            on_a_path = not library and _code.read(code).follows_paths
+            on_a_path = not library and bytecode.read(code).follows_paths
             walk.reach_all(contents, Path(None, name, path.module), on_a_path)
     if not library:
         walk.reach_all((function.__defaults__, function.__kwdefaults__), path)
@@ -90,7 +91,7 @@ def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -
 
 
 def visit_class(walk: Walk, cls: type, path: Path, wide: bool) -> None:
-    library = _authors.is_library_class(cls)
+    library = authors.is_library_class(cls)
     native = _C._native_class_name(cls).endswith(f".{cls.__name__}")
     if native and not (library or _C._HAS_CALL_EVENTS or is_inert(cls)):
         judge_unseen_call(walk, cls, path)
@@ -117,9 +118,9 @@ def visit_class(walk: Walk, cls: type, path: Path, wide: bool) -> None:
 def visit_python_module(walk: Walk, module: ModuleType, path: Path, wide: bool) -> None:
     attributes = vars(module)
     walk.reach(type(module), path)
-    if not _authors.is_library(attributes):
+    if not authors.is_library(attributes):
         return walk.watch_dict_of(module, path, wide)
-    if not _authors.keeps_state(attributes):
+    if not authors.keeps_state(attributes):
         return walk.place(DICT, attributes, (walk.names.users, ()), path)
     walk.place(DICT, attributes, (walk.names.every, ("",) if wide else ()), path)
     walk.reach_attributes(attributes, walk.names.users, path, False)
@@ -131,7 +132,7 @@ def visit_cache(walk: Walk, cache: Any, path: Path) -> None:
     """A function behind `functools.lru_cache` does not run, so its results stand in for it."""
     function = vars(cache).get("__wrapped__")
     walk.reach(function, path)
-    if _authors.is_library(getattr(function, "__globals__", {})):
+    if authors.is_library(getattr(function, "__globals__", {})):
         return
     # A cache with a limit shows the collector a key and a result for each entry, and then its dict.
     shown = [it for it in gc.get_referents(cache) if not _is_caches_own_class(it)]

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from . import _C, _authors
-from ._containers import is_plain
+from .. import _C
+from . import authors
+from .containers import is_plain
 
 LINKS = {
     types.MethodType: ("__func__", "__self__"),
@@ -56,7 +57,7 @@ class Passage:
 def is_users(cls: type) -> bool:
     """Whether no library's code looks at its instances, but for `torch.nn`'s at a module."""
     return all(
-        not _authors.is_library_class(base)
+        not authors.is_library_class(base)
         or base.__module__.startswith("torch.nn.modules.")
         or base.__module__ in ("builtins", "types", "argparse", "abc", "typing")
         for base in cls.__mro__

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
-from . import _C, _authors, _objections, _visit_code, _visit_data
-from ._containers import HEAP_TYPE
-from ._kinds import LINKS, VIEWS, Passage, is_inert, is_sink
-from ._knowledge import Knowledge, ReasonFields, is_numpy_generator
-from ._places import CELL, CONTEXT_VAR, DICT, Path
-from ._walk import Walk, Way
+from .. import _C
+from . import authors, objections, visit_code, visit_data
+from .containers import HEAP_TYPE
+from .kinds import LINKS, VIEWS, Passage, is_inert, is_sink
+from .knowledge import Knowledge, ReasonFields, is_numpy_generator
+from .places import CELL, CONTEXT_VAR, DICT, Path
+from .walk import Walk, Way
 
 _CACHE = type(functools.cache(len))
 _CALLED_NATIVELY = {functools.partial: "func", property: "fget"}
@@ -61,7 +62,7 @@ class State:
             walk.object(cause, Path(None, name, prefix))
         self.places, self.tensors, self.scripts = walk.places(), walk.tensors, walk.scripts
         unwatched = None if knowledge.objected else walk.objection
-        self.objection = unwatched or _objections.find(knowledge, walk.trainers)
+        self.objection = unwatched or objections.find(knowledge, walk.trainers)
         self.compares_objects = knowledge.compares_objects
         self.reads_gradients = "grad" in walk.names.every
         self.reads_versions = "_version" in walk.names.users
@@ -75,7 +76,7 @@ class State:
             found.clear()
 
     def warming_up(self) -> bool:
-        return _objections.warming_up(self._knowledge, self._scripted)
+        return objections.warming_up(self._knowledge, self._scripted)
 
     def describe(self, place: int, key: str | None) -> ReasonFields:
         """The module, the name and the user's line of a change."""
@@ -89,7 +90,7 @@ class State:
 def _walk_from(roots: list[tuple[object, Path]], walk: Walk, prefix: str) -> Walk:
     for value, path in roots:
         walk.reach(value, path)
-    _visit_code.visit_globals(walk, prefix)
+    visit_code.visit_globals(walk, prefix)
     knowledge, held = walk.knowledge, Path(None, "a function that torch holds", prefix)
     if knowledge.hidden:
         walk.place(DICT, knowledge.hidden, None, held)  # One that dies is taken out.
@@ -104,17 +105,17 @@ def _walk_from(roots: list[tuple[object, Path]], walk: Walk, prefix: str) -> Wal
 def _visit(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     cls: type = type(value)
     if issubclass(cls, torch.Tensor):
-        _visit_data.visit_tensor(walk, value, path, wide)
+        visit_data.visit_tensor(walk, value, path, wide)
     elif issubclass(cls, Passage):
         walk.reach(value._cg_original, path, wide)
     elif cls is types.FunctionType:
-        _visit_code.visit_function(walk, value, path, wide)
+        visit_code.visit_function(walk, value, path, wide)
     elif issubclass(cls, type):
-        _visit_code.visit_class(walk, value, path, wide)
+        visit_code.visit_class(walk, value, path, wide)
     elif issubclass(cls, types.ModuleType):
-        _visit_code.visit_python_module(walk, value, path, wide)
+        visit_code.visit_python_module(walk, value, path, wide)
     elif cls is _CACHE:
-        _visit_code.visit_cache(walk, value, path)
+        visit_code.visit_cache(walk, value, path)
     elif is_numpy_generator(value):
         walk.generators.append(value)
     elif not _visit_holder(walk, value, path, wide):
@@ -127,13 +128,13 @@ def _visit_holder(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
     if native := next((base for base in cls.__mro__ if base in LINKS), None):
         walk.reach_all((getattr(value, link) for link in LINKS[native]), path)
         if native in _CALLED_NATIVELY:
-            _visit_code.judge_unseen_call(walk, getattr(value, _CALLED_NATIVELY[native]), path)
+            visit_code.judge_unseen_call(walk, getattr(value, _CALLED_NATIVELY[native]), path)
         if native is not cls and hasattr(value, "__dict__"):
-            _visit_data.visit_instance(walk, value, path, wide)
+            visit_data.visit_instance(walk, value, path, wide)
     elif issubclass(cls, weakref.ref):
         _reach_weakly(walk, weakref.ref.__call__(value), path, wide)
         if cls is not weakref.ref:
-            _visit_data.visit_instance(walk, value, path, wide)
+            visit_data.visit_instance(walk, value, path, wide)
     elif cls in weakref.ProxyTypes:
         with contextlib.suppress(ReferenceError):
             _reach_weakly(walk, value.__repr__.__self__, path, wide)
@@ -162,12 +163,12 @@ def _visit_object(walk: Walk, value: Any, path: Path, wide: bool) -> None:
         return
     if hasattr(cls, "__next__") and not cls.__flags__ & HEAP_TYPE or cls.__module__ == "itertools":
         return walk.object("uses an iterator, whose position cannot be watched", path)
-    if not (_visit_data.visit_contents(walk, value, path, wide) or is_inert(cls)):
+    if not (visit_data.visit_contents(walk, value, path, wide) or is_inert(cls)):
         if not callable(value):
             name = _C._native_class_name(cls)
             walk.object(f"uses a {name}, whose state cannot be watched", path)
     if callable(value) and not (_C._HAS_CALL_EVENTS or is_inert(cls)):
-        _visit_code.judge_unseen_call(walk, value, path)
-    if issubclass(cls, torch.nn.Module) or not _authors.is_compiler(cls.__module__):
-        _visit_data.visit_instance(walk, value, path, wide)
+        visit_code.judge_unseen_call(walk, value, path)
+    if issubclass(cls, torch.nn.Module) or not authors.is_compiler(cls.__module__):
+        visit_data.visit_instance(walk, value, path, wide)
     return None

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._containers import COMPARED_TYPES
-from ._kinds import is_record
-from ._knowledge import Knowledge, ReasonFields
-from ._places import DICT, Path
+from .containers import COMPARED_TYPES
+from .kinds import is_record
+from .knowledge import Knowledge, ReasonFields
+from .places import DICT, Path
 
 _MAX_OBJECTS = 500_000
 
