@@ -17,9 +17,9 @@ constexpr uintptr_t kBlock = 1 << 16;
 Access block(uintptr_t index, Use use) { return {index * kBlock, (index + 1) * kBlock, use}; }
 
 /// Three branches and a join, over and over, in a few dozen blocks that are reused.
-Operator layers(uint32_t i, uint32_t count) {
+Instruction layers(uint32_t i, uint32_t count) {
   const auto output = [&](uint32_t back, Use use) { return block((i + 48 - back) % 48, use); };
-  Operator op;
+  Instruction op;
   op.accesses = {output(0, Use::Allocate), block(48 + i % (count / 2), Use::Read)};
   if (i % 4 < 3) {
     op.accesses.push_back(output(i % 4 + 1, Use::Read));
@@ -30,30 +30,30 @@ Operator layers(uint32_t i, uint32_t count) {
   return op;
 }
 
-Operator layers_with_barriers(uint32_t i, uint32_t count) {
-  Operator op = layers(i, count);
+Instruction layers_with_barriers(uint32_t i, uint32_t count) {
+  Instruction op = layers(i, count);
   op.understood = i % 8 != 7;
   return op;
 }
 
-Operator independent(uint32_t i, uint32_t /*count*/) {
-  Operator op;
+Instruction independent(uint32_t i, uint32_t /*count*/) {
+  Instruction op;
   op.accesses = {block(i, Use::Allocate)};
   return op;
 }
 
 /// The most dependencies there can be: a thousand write a slice each, and a thousand read them all.
-Operator all_to_all(uint32_t i, uint32_t /*count*/) {
-  Operator op;
+Instruction all_to_all(uint32_t i, uint32_t /*count*/) {
+  Instruction op;
   op.accesses = {i % 2000 < 1000 ? block(i % 2000, Use::Write) : Access{0, 1000 * kBlock}};
   return op;
 }
 
-double planning_ms(Operator (*make)(uint32_t, uint32_t), uint32_t count) {
-  std::vector<Operator> operators;
+double planning_ms(Instruction (*make)(uint32_t, uint32_t), uint32_t count) {
+  std::vector<Instruction> operators;
   std::vector<Edge> edges;
   for (uint32_t i = 0; i < count; ++i) {
-    Operator& op = operators.emplace_back(make(i, count));
+    Instruction& op = operators.emplace_back(make(i, count));
     op.first_node = i;
     op.end_node = i + 1;
     if (i > 0) edges.push_back({i - 1, i});
@@ -71,7 +71,7 @@ double planning_ms(Operator (*make)(uint32_t, uint32_t), uint32_t count) {
   return times[times.size() / 2];
 }
 
-void print_row(const char* name, Operator (*make)(uint32_t, uint32_t)) {
+void print_row(const char* name, Instruction (*make)(uint32_t, uint32_t)) {
   std::printf("| %s | %.1f | %.1f |\n", name, planning_ms(make, 4'000), planning_ms(make, 40'000));
 }
 

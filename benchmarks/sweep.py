@@ -12,13 +12,13 @@ from benchmarks.results import Record, cell
 
 def _measure(flags: argparse.Namespace) -> Record:
     # These take seconds to import, and a report on saved runs needs none of them.
-    from benchmarks import trial
+    from benchmarks import sweep_row
     from benchmarks.architectures import ARCHITECTURES
 
-    jobs: dict[str, Job] = {name: partial(trial.run, name, False) for name in ARCHITECTURES}
+    jobs: dict[str, Job] = {name: partial(sweep_row.run, name, False) for name in ARCHITECTURES}
     for name, architecture in ARCHITECTURES.items():
         if architecture.trains:
-            jobs[f"train_{name}"] = partial(trial.run, name, True)
+            jobs[f"train_{name}"] = partial(sweep_row.run, name, True)
     return command.measure(
         {name: jobs[name] for name in command.choose(flags.models, jobs, "model")},
         # Prepared processes wait for their turn, so that one slow model leaves no core idle.

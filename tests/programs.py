@@ -30,7 +30,7 @@ import torch
 from torch import nn
 
 import torch_cudagraph_ext as cg
-from torch_cudagraph_ext._C import _rehearsal
+from torch_cudagraph_ext._C import _dry_run
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -245,8 +245,8 @@ class Watched:
 
     def __init__(self, target, *values):
         self.callee, self.values = cg.graphed(target)._cg_call, values
-        self.fingerprint, self.objection, self.result = _rehearsal.trace(self.callee, values)
-        self.watch = _rehearsal.watch(self.callee, values)
+        self.fingerprint, self.objection, self.result = _dry_run.trace(self.callee, values)
+        self.watch = _dry_run.watch(self.callee, values)
 
     @property
     def change(self):

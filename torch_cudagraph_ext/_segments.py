@@ -12,8 +12,8 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
 from . import _C
-from ._guards.kinds import Passage
-from ._guards.knowledge import Followed, Knowledge, ReasonFields
+from ._guards.kinds import Proxy
+from ._guards.knowledge import Knowledge, Monitored, ReasonFields
 from ._guards.state import State
 
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
@@ -22,13 +22,13 @@ _CALL, _FORWARD = "_compiled_call_impl", "forward"
 # A piece in which nothing could be replayed is left alone for this many of the wrapper's calls.
 _REST = 64
 # Listing the pieces takes longer than replaying a small one, so a list serves this many calls. An
-# outdated list costs speed alone: a new child runs eagerly, and nobody enters an old one's door.
+# outdated list costs speed alone: a new child runs eagerly, and nobody calls an old one.
 _SURVEY = 16
 
-_doors_lock = threading.RLock()
+_interceptors_lock = threading.RLock()
 
 
-class Door(Passage):
+class Interceptor(Proxy):
     """Stands in a module's dict while its parent runs, and leads that thread to a segment.
 
     Nothing stays behind, so the model is as its user wrote it whenever no wrapper is running it.
@@ -51,22 +51,22 @@ class Door(Passage):
 
 
 class Segment(NamedTuple):
-    """A piece of a site's target: where its door goes, and what that leads to."""
+    """A piece of a target: where its interceptor goes, and what that leads to."""
 
     attributes: dict[str, Any]
     key: str
-    door: Door
+    interceptor: Interceptor
     callee: Callable[..., Any]
-    site: "Site"
+    info: "TargetInfo"
 
     def rests(self, now: int) -> bool:
-        return now < self.site.rests_until and not _C._has_replayed(self.callee)
+        return now < self.info.rests_until and not _C._has_replayed(self.callee)
 
 
-OpenDoors = list[tuple[dict[str, Any], str, Door]]
+Interceptions = list[tuple[dict[str, Any], str, Interceptor]]
 
 
-class Site:
+class TargetInfo:
     """The Python side of one callable that a wrapper replays: the target, or a segment."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Site:
     def learn(
         self,
         token: list[tuple[Any, bytes]],
-        call: Followed,
+        call: Monitored,
         children: dict[int, tuple[Module, str]],
     ) -> tuple[bool, ReasonFields | None]:
         """Take in a followed call. Return whether it ran new code, and any objection to it."""
@@ -103,34 +103,36 @@ class Site:
         self._next_survey = 0
         return new, self.knowledge.end(token)
 
-    def open_doors(self) -> OpenDoors:
-        """Send this thread's calls of the pieces to their segments, until `close_doors`."""
+    def intercept(self) -> Interceptions:
+        """Send this thread's calls of the pieces to their segments, until `stop_intercepting`."""
         thread = threading.get_ident()
         now = self._engine.calls()
         opened = []
-        with _doors_lock:
+        with _interceptors_lock:
             if now >= self._next_survey:
                 self._survey(now)
             for segment in self._promising:
-                attributes, key, own_door, callee, _ = segment
-                door = attributes.get(key)
-                if door is not None and (type(door) is not Door or thread in door.callees):
+                attributes, key, own, callee, _ = segment
+                interceptor = attributes.get(key)
+                if interceptor is not None and (
+                    type(interceptor) is not Interceptor or thread in interceptor.callees
+                ):
                     continue
                 if not segment.rests(now):
-                    door = attributes[key] = door or own_door
-                    door.callees[thread] = callee
-                    opened.append((attributes, key, door))
+                    interceptor = attributes[key] = interceptor or own
+                    interceptor.callees[thread] = callee
+                    opened.append((attributes, key, interceptor))
         return opened
 
-    def close_doors(self, opened: OpenDoors) -> bool:
+    def stop_intercepting(self, opened: Interceptions) -> bool:
         """Return whether any was worth opening, which that of a child nobody calls is not."""
         thread = threading.get_ident()
         worthwhile = False
-        with _doors_lock:
-            for attributes, key, door in opened:
-                worthwhile |= door.ever_entered
-                del door.callees[thread]
-                if not door.callees and attributes.get(key) is door:
+        with _interceptors_lock:
+            for attributes, key, interceptor in opened:
+                worthwhile |= interceptor.ever_entered
+                del interceptor.callees[thread]
+                if not interceptor.callees and attributes.get(key) is interceptor:
                     del attributes[key]
         self.rests_until = 0 if worthwhile else self._engine.calls() + _REST
         return worthwhile
@@ -150,10 +152,10 @@ class Site:
 
     def _segment(self, module: Module, name: str, key: str) -> Segment:
         target = module._call_impl if key == _CALL else functools.partial(_class_forward, module)
-        site = Site(self._engine, target, module, name, hooks=key == _CALL)
+        info = TargetInfo(self._engine, target, module, name, hooks=key == _CALL)
         label = name or ("" if module is self.module else type(module).__name__)
-        callee = self._engine.callee(target, site, label)
-        return Segment(vars(module), key, Door(target), callee, site)
+        callee = self._engine.callee(target, info, label)
+        return Segment(vars(module), key, Interceptor(target), callee, info)
 
     def _pieces(self) -> Iterator[tuple[Module, str, str]]:
         module = self.module
@@ -187,7 +189,7 @@ def _class_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _may_gain(module: Module) -> bool:
     """A wrapper looks after itself, and torch's own leaves are one operator each, but for RNNs."""
-    if isinstance(module, Passage):
+    if isinstance(module, Proxy):
         return False
     own = not type(module).__module__.startswith("torch.nn.modules.")
     return own or bool(module._modules) or isinstance(module, torch.nn.RNNBase)
@@ -209,4 +211,4 @@ def _has_hooks(module: Module) -> bool:
 
 
 def _has_bare_forward(module: Module) -> bool:
-    return type(vars(module).get(_FORWARD, Door)) in (Door, type)
+    return type(vars(module).get(_FORWARD, Interceptor)) in (Interceptor, type)

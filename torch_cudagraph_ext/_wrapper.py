@@ -8,8 +8,8 @@ from typing import Any
 from torch.nn import Module
 
 from . import _C
-from ._guards.kinds import Passage
-from ._segments import Site
+from ._guards.kinds import Proxy
+from ._segments import TargetInfo
 
 FORMAT_VERSION = 1
 """Of a pickled wrapper."""
@@ -70,7 +70,7 @@ def _is_rule(rule: object) -> bool:
     return False
 
 
-class Wrapper(Passage):
+class Wrapper(Proxy):
     """The base of what `graphed` returns."""
 
     __slots__ = ()
@@ -82,7 +82,7 @@ def callee_for(
     engine: _C.Wrapper, target: Callable[..., Any], module: Module | None, hooks: bool
 ) -> Callable[..., Any]:
     """A callable like `target` that goes through `engine`. Names are relative to `module`."""
-    return engine.callee(target, Site(engine, target, module, "", hooks), None)
+    return engine.callee(target, TargetInfo(engine, target, module, "", hooks), None)
 
 
 def recipe(wrapper: Wrapper, target: object) -> tuple[Any, ...]:

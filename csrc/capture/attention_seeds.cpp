@@ -79,12 +79,12 @@ struct After : torch::autograd::FunctionPostHook {
 
 }  // namespace
 
-void guard_attention_seeds(const Step& step) {
-  if (!is_one_of(step.facts.name, {"aten::_scaled_dot_product_efficient_attention",
-                                   "aten::_efficient_attention_forward"})) {
+void guard_attention_seeds(const RunningOperator& op) {
+  if (!is_one_of(op.facts.name, {"aten::_scaled_dot_product_efficient_attention",
+                                 "aten::_efficient_attention_forward"})) {
     return;
   }
-  const auto results = results_of(step.facts, step.event);
+  const auto results = results_of(op.facts, op.event);
   if (results.size() < kSeedResult + 2) return;
   const auto& node = results[0].toTensor().grad_fn();
   const at::Tensor& seed = results[kSeedResult].toTensor();

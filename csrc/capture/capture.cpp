@@ -15,10 +15,10 @@
 #include "attention_seeds.h"
 #include "capture_generators.h"
 #include "constants.h"
+#include "delayed_free.h"
 #include "disposal.h"
 #include "leaf_streams.h"
 #include "node_log.h"
-#include "quarantine.h"
 #include "scratch.h"
 #include "workspaces.h"
 
@@ -43,7 +43,7 @@ class Capture::State : public Probe {
         caller_(c10::cuda::getCurrentCUDAStream()),
         stream_(settings_.stream ? *settings_.stream : settings_.pool->stream()) {}
 
-  void begin(Frontend* frontend) {
+  void begin(Monitor* monitor) {
     if (is_capturing(caller_) || is_capturing(stream_)) throw CaptureError(kNestedCapture);
     check(cudaStreamGetPriority(stream_, &priority_), "read a stream's priority");
     generators_.emplace(*torch_graph_, stream_.device_index());
@@ -56,10 +56,10 @@ class Capture::State : public Probe {
     phase_ = Phase::Recording;
     auto status = cudaStreamCaptureStatusNone;
     check(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "inspect a capture");
-    tracing_.emplace(frontend, this, settings_.casts);
+    tracing_.emplace(monitor, this, settings_.casts);
     workspaces_.emplace(settings_.for_overlap ? Workspaces::kRing : 1, tracer().allocations());
     constants_.emplace(tracer().allocations());
-    if (settings_.for_overlap) quarantine_.emplace(tracer().allocations());
+    if (settings_.for_overlap) delayed_free_.emplace(tracer().allocations());
   }
 
   ~State() override {
@@ -139,59 +139,59 @@ class Capture::State : public Probe {
     if (must_redirect()) c10::cuda::setCurrentCUDAStream(stream_);
   }
 
-  void before(const Step& step) override {
+  void before(const RunningOperator& op) override {
     const std::lock_guard lock(mutex_);
-    if (step.is_outermost && redirected_ == nullptr && must_redirect()) {
-      redirected_ = &step.event;
+    if (op.is_outermost && redirected_ == nullptr && must_redirect()) {
+      redirected_ = &op.event;
       redirection_.emplace(stream_);
     }
     const c10::cuda::CUDAStream current = current_stream();
     if (phase_ != Phase::Recording) return;
-    if (step.is_outermost) {
-      step.outermost.first_node = step.outermost.end_node = count_nodes(Streams::Current);
+    if (op.is_outermost) {
+      op.outermost.first_node = op.outermost.end_node = count_nodes(Streams::Current);
     }
     if (is_astray(current)) return;
     if (current != stream_) {
       side_streams_.add(current);
-      if (!step.outermost.accesses.empty()) step.outermost.understood = false;
+      if (!op.outermost.accesses.empty()) op.outermost.understood = false;
     }
-    if (quarantine_) quarantine_->before(step);
-    workspaces_->before(step, current);
-    generators_->before(step);
-    constants_->before(step);
+    if (delayed_free_) delayed_free_->before(op);
+    workspaces_->before(op, current);
+    generators_->before(op);
+    constants_->before(op);
   }
 
-  void after(const Step& step) override {
+  void after(const RunningOperator& op) override {
     const std::lock_guard lock(mutex_);
     try {
-      constants_->after(step);
-      if (phase_ == Phase::Recording) record(step);
+      constants_->after(op);
+      if (phase_ == Phase::Recording) record(op);
     } catch (const GraphError&) {
       spoil();  // Torch would swallow the error, and the graph would lack something.
     }
-    if (redirected_ != &step.event) return;
+    if (redirected_ != &op.event) return;
     redirected_ = nullptr;
     redirection_.reset();
   }
 
-  void record(const Step& step) {
+  void record(const RunningOperator& op) {
     const c10::cuda::CUDAStream current = current_stream();
-    generators_->after(step);
+    generators_->after(op);
     if (is_astray(current)) return;
-    Operator& record = step.outermost;
-    if (step.is_outermost) {
+    Instruction& record = op.outermost;
+    if (op.is_outermost) {
       record.end_node = count_nodes(Streams::Current);
       // These may have left their nodes on a stream of their own.
-      if (step.facts.collective || (step.facts.foreign && record.end_node == record.first_node)) {
+      if (op.facts.collective || (op.facts.foreign && record.end_node == record.first_node)) {
         record.end_node = count_nodes(Streams::All);
       }
       if (current != stream_) record.understood = false;
       if (!invalid_at_ && !is_valid()) invalid_at_ = record;
     }
-    guard_attention_seeds(step);
-    workspaces_->after(step, current);
-    if (quarantine_) quarantine_->after(step);
-    if (settings_.scratch != nullptr && !constants_->uploading()) settings_.scratch->after(step);
+    guard_attention_seeds(op);
+    workspaces_->after(op, current);
+    if (delayed_free_) delayed_free_->after(op);
+    if (settings_.scratch != nullptr && !constants_->uploading()) settings_.scratch->after(op);
   }
 
   void before_backward() override {
@@ -243,7 +243,7 @@ class Capture::State : public Probe {
   }
 
   void release_memory() {
-    quarantine_.reset();
+    delayed_free_.reset();
     workspaces_.reset();
   }
 
@@ -259,7 +259,7 @@ class Capture::State : public Probe {
       side_streams_.join_captured(stream_);
       recording.side_streams = side_streams_;
     }
-    recording.draws = generators_->finish();
+    recording.rng_states = generators_->finish();
     release_memory();
     phase_ = Phase::Spoiled;
     try {
@@ -297,7 +297,7 @@ class Capture::State : public Probe {
     settings_.pool->retire();
     const auto turn = settings_.pool->take_turn(stream_);
     c10::SmallVector<Copy, 4> words;
-    append_positions(recording.draws, words);
+    append_positions(recording.rng_states, words);
     copy_now(stream_, {words.data(), words.size()});
     settings_.before_launch();
     recording.side_streams.join(stream_);
@@ -337,7 +337,7 @@ class Capture::State : public Probe {
   std::optional<CaptureGenerators> generators_;
   std::optional<Tracing> tracing_;
   std::optional<Workspaces> workspaces_;
-  std::optional<Quarantine> quarantine_;
+  std::optional<DelayedFree> delayed_free_;
   std::optional<Constants> constants_;
 
   std::mutex mutex_;
@@ -350,13 +350,13 @@ class Capture::State : public Probe {
   SideStreams side_streams_;
   std::optional<c10::cuda::CUDAStreamGuard> redirection_;
   const at::RecordFunction* redirected_ = nullptr;
-  std::optional<Operator> invalid_at_;
+  std::optional<Instruction> invalid_at_;
   ExecHandle launched_;
 };
 
-Capture::Capture(CaptureTurn turn, CaptureSettings settings, Frontend* frontend)
+Capture::Capture(CaptureTurn turn, CaptureSettings settings, Monitor* monitor)
     : state_(std::make_unique<State>(std::move(turn), std::move(settings))) {
-  state_->begin(frontend);
+  state_->begin(monitor);
 }
 
 Capture::~Capture() = default;

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string_view>
 
-#include "../trace/frontend.h"
+#include "../trace/monitor.h"
 #include "../trace/weight_casts.h"
 #include "capture_mode.h"
 #include "capture_turn.h"
@@ -40,8 +40,8 @@ struct CaptureSettings {
 /// and the generators.
 class Capture {
  public:
-  /// `frontend` may be null, and must outlive this.
-  Capture(CaptureTurn turn, CaptureSettings settings, Frontend* frontend);
+  /// `monitor` may be null, and must outlive this.
+  Capture(CaptureTurn turn, CaptureSettings settings, Monitor* monitor);
   ~Capture();
   Capture(const Capture&) = delete;
   Capture& operator=(const Capture&) = delete;

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "../compat/torch_compat.h"
+#include "../compat/versions.h"
 #include "../driver/streams.h"
 
 namespace cudagraph_ext::detail {
@@ -19,25 +19,25 @@ constexpr bool kLends = compat::kRegistersGenerators<at::cuda::CUDAGraph, at::Ge
 bool capturing() { return is_capturing(c10::cuda::getCurrentCUDAStream()); }
 
 /// Another thread's operator that may draw.
-struct Passage : at::ObserverContext {
+struct GateHold : at::ObserverContext {
   static inline thread_local bool inside = false;
-  Passage() { inside = true; }
-  ~Passage() override { inside = false; }
+  GateHold() { inside = true; }
+  ~GateHold() override { inside = false; }
   std::shared_lock<std::shared_mutex> lock{generator_gate()};
 };
 
 std::unique_ptr<at::ObserverContext> wait_at_gate(const at::RecordFunction& event) {
   const OperatorFacts* facts = facts_of(event);
   const bool draws = facts != nullptr && facts->draws && facts->understood;
-  if (!draws || Passage::inside || capturing()) return nullptr;
-  return std::make_unique<Passage>();
+  if (!draws || GateHold::inside || capturing()) return nullptr;
+  return std::make_unique<GateHold>();
 }
 
 }  // namespace
 
 CaptureGenerators::CaptureGenerators(at::cuda::CUDAGraph& graph, c10::DeviceIndex device)
     : slots_(kMaxGenerators), gate_(generator_gate(), std::defer_lock) {
-  slots_[0].draw.generator = at::cuda::detail::getDefaultCUDAGenerator(device);
+  slots_[0].rng.generator = at::cuda::detail::getDefaultCUDAGenerator(device);
   if (!kLends) return;
   for (Slot& slot : slots_) {
     slot.own = at::cuda::detail::createCUDAGenerator(device);
@@ -49,14 +49,14 @@ CaptureGenerators::CaptureGenerators(at::cuda::CUDAGraph& graph, c10::DeviceInde
 
 CaptureGenerators::~CaptureGenerators() {
   for (Slot& slot : slots_) {
-    if (slot.real_state) slot.draw.generator.graphsafe_set_state(*slot.real_state);
+    if (slot.real_state) slot.rng.generator.graphsafe_set_state(*slot.real_state);
   }
   if (kLends) at::removeCallback(other_threads_);
 }
 
 void CaptureGenerators::begin(c10::function_ref<void()> capture_begin) {
   if (!kLends) return capture_begin();
-  at::Generator& generator = slots_[0].draw.generator;
+  at::Generator& generator = slots_[0].rng.generator;
   {
     // Its own operators must not stop at the gate that it holds.
     const at::DisableRecordFunctionGuard unobserved;
@@ -72,57 +72,57 @@ void CaptureGenerators::begin(c10::function_ref<void()> capture_begin) {
 // On a capturing stream a generator's offset counts from the start of the graph. It is carried
 // between the two states so that checkpointing can save and restore it.
 void CaptureGenerators::lend(Slot& slot) {
-  at::CUDAGeneratorImpl& impl = impl_of(slot.draw.generator);
+  at::CUDAGeneratorImpl& impl = impl_of(slot.rng.generator);
   slot.offset_when_lent = impl.philox_offset_per_thread();
   if (!kLends) return;
-  slot.real_state = slot.draw.generator.graphsafe_get_state();
-  slot.draw.generator.graphsafe_set_state(slot.own);
+  slot.real_state = slot.rng.generator.graphsafe_get_state();
+  slot.rng.generator.graphsafe_set_state(slot.own);
   impl.set_philox_offset_per_thread(slot.offset_when_lent);
 }
 
 void CaptureGenerators::take_back(Slot& slot) {
-  if (!slot.draw.generator.defined() || (kLends && !slot.real_state)) return;
-  at::CUDAGeneratorImpl& impl = impl_of(slot.draw.generator);
+  if (!slot.rng.generator.defined() || (kLends && !slot.real_state)) return;
+  at::CUDAGeneratorImpl& impl = impl_of(slot.rng.generator);
   const bool in_capture = capturing();
   const uint64_t offset = in_capture ? impl.philox_offset_per_thread() : 0;
   if (in_capture && offset != slot.offset_when_lent && !slot.drew) {
     const at::PhiloxCudaState words = impl.philox_cuda_state(0);
-    slot.draw.seed = words.seed_.ptr;
-    slot.draw.offset = words.offset_.ptr;
+    slot.rng.seed = words.seed_.ptr;
+    slot.rng.offset = words.offset_.ptr;
     slot.drew = true;
   }
   if (!kLends) return;
-  slot.draw.generator.graphsafe_set_state(*std::exchange(slot.real_state, std::nullopt));
+  slot.rng.generator.graphsafe_set_state(*std::exchange(slot.real_state, std::nullopt));
   if (in_capture) impl.set_philox_offset_per_thread(offset);
 }
 
-void CaptureGenerators::before(const Step& step) {
-  if (!step.facts.draws || !capturing()) return;
+void CaptureGenerators::before(const RunningOperator& op) {
+  if (!op.facts.draws || !capturing()) return;
   if (borrower_ == nullptr) {
     gate_.lock();
-    borrower_ = &step.event;
+    borrower_ = &op.event;
     lend(slots_[0]);
   }
-  if (step.facts.generator_argument < 0) return;
-  const auto arguments = arguments_of(step.facts, step.event);
-  const c10::IValue& argument = arguments[step.facts.generator_argument];
+  if (op.facts.generator_argument < 0) return;
+  const auto arguments = arguments_of(op.facts, op.event);
+  const c10::IValue& argument = arguments[op.facts.generator_argument];
   if (!argument.isGenerator()) return;
   const at::Generator generator = argument.toGenerator();
   if (!generator.defined() || !generator.device().is_cuda()) return;
   const auto slot = std::ranges::find_if(slots_, [&](const Slot& candidate) {
-    return !candidate.draw.generator.defined() || candidate.draw.generator == generator;
+    return !candidate.rng.generator.defined() || candidate.rng.generator == generator;
   });
   // With no slot left, torch refuses to draw from a generator that is not registered.
   if (slot == slots_.end() || slot->real_state) return;
-  if (!slot->draw.generator.defined()) {
-    slot->draw.generator = generator;
+  if (!slot->rng.generator.defined()) {
+    slot->rng.generator = generator;
     impl_of(generator).set_philox_offset_per_thread(0);
   }
   lend(*slot);
 }
 
-void CaptureGenerators::after(const Step& step) {
-  if (borrower_ == &step.event) end_loan();
+void CaptureGenerators::after(const RunningOperator& op) {
+  if (borrower_ == &op.event) end_loan();
 }
 
 void CaptureGenerators::end_loan() {
@@ -131,15 +131,15 @@ void CaptureGenerators::end_loan() {
   gate_.unlock();
 }
 
-Draws CaptureGenerators::finish() {
+RngStates CaptureGenerators::finish() {
   end_loan();
-  Draws draws;
+  RngStates rng_states;
   for (Slot& slot : slots_) {
     if (!slot.drew) continue;
-    slot.draw.increment = impl_of(slot.draw.generator).philox_offset_per_thread();
-    draws.push_back(slot.draw);
+    slot.rng.increment = impl_of(slot.rng.generator).philox_offset_per_thread();
+    rng_states.push_back(slot.rng);
   }
-  return draws;
+  return rng_states;
 }
 
 }  // namespace cudagraph_ext::detail

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "../trace/tracer.h"
-#include "draws.h"
+#include "rng_state.h"
 
 namespace cudagraph_ext::detail {
 
@@ -24,15 +24,15 @@ class CaptureGenerators {
 
   /// Runs `capture_begin`, which would otherwise claim the default generator's real state.
   void begin(c10::function_ref<void()> capture_begin);
-  void before(const Step& step);
-  void after(const Step& step);
+  void before(const RunningOperator& op);
+  void after(const RunningOperator& op);
   /// Gives back what is lent. The current stream must still be capturing.
-  [[nodiscard]] Draws finish();
+  [[nodiscard]] RngStates finish();
 
  private:
   struct Slot {
     at::Generator own;
-    Draw draw;
+    RngState rng;
     std::optional<at::Generator> real_state;  ///< While `own` is lent.
     uint64_t offset_when_lent = 0;
     bool drew = false;

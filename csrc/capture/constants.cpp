@@ -10,8 +10,8 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-const at::Tensor& target_of(const Step& step) {
-  return arguments_of(step.facts, step.event)[0].toTensor();
+const at::Tensor& target_of(const RunningOperator& op) {
+  return arguments_of(op.facts, op.event)[0].toTensor();
 }
 
 at::DataPtr& data_of(const c10::Storage& storage) {
@@ -20,11 +20,11 @@ at::DataPtr& data_of(const c10::Storage& storage) {
 
 }  // namespace
 
-Constants::Detour::Detour(const Step& step, c10::cuda::CUDAStream side)
-    : event(&step.event),
+Constants::Detour::Detour(const RunningOperator& op, c10::cuda::CUDAStream side)
+    : event(&op.event),
       stream(side),
-      target(target_of(step).storage()),
-      extent(extent_of(*target_of(step).unsafeGetTensorImpl())),
+      target(target_of(op).storage()),
+      extent(extent_of(*target_of(op).unsafeGetTensorImpl())),
       block(c10::Storage::use_byte_size_t(), static_cast<int64_t>(extent.bytes()),
             c10::cuda::CUDACachingAllocator::get()) {
   const uintptr_t offset = extent.begin - address(storage_data(target));
@@ -34,15 +34,15 @@ Constants::Detour::Detour(const Step& step, c10::cuda::CUDAStream side)
 
 Constants::Detour::~Detour() { data_of(target) = std::move(own_data); }
 
-void Constants::before(const Step& step) {
-  if (!step.uploads_constant) return;
-  const c10::DeviceIndex device = target_of(step).device().index();
+void Constants::before(const RunningOperator& op) {
+  if (!op.uploads_constant) return;
+  const c10::DeviceIndex device = target_of(op).device().index();
   if (!side_) side_.emplace(device, 0);
-  detour_.emplace(step, c10::cuda::getStreamFromExternal(side_->get(), device));
+  detour_.emplace(op, c10::cuda::getStreamFromExternal(side_->get(), device));
 }
 
-void Constants::after(const Step& step) {
-  if (!detour_ || detour_->event != &step.event) return;
+void Constants::after(const RunningOperator& op) {
+  if (!detour_ || detour_->event != &op.event) return;
   const Copy copy{storage_data(detour_->block), pointer(detour_->extent.begin),
                   detour_->extent.bytes()};
   const cudaError_t uploaded = cudaStreamSynchronize(detour_->stream.current_stream());

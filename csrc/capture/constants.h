@@ -19,8 +19,8 @@ class Constants {
  public:
   explicit Constants(Allocations& allocations) : allocations_(allocations) {}
 
-  void before(const Step& step);
-  void after(const Step& step);
+  void before(const RunningOperator& op);
+  void after(const RunningOperator& op);
 
   [[nodiscard]] bool uploading() const { return detour_.has_value(); }
   /// They must outlive the graph's launches.
@@ -29,7 +29,7 @@ class Constants {
  private:
   /// While it lives, the side stream is current and the target's elements lie in `block`.
   struct Detour {
-    Detour(const Step& step, c10::cuda::CUDAStream side);
+    Detour(const RunningOperator& op, c10::cuda::CUDAStream side);
     ~Detour();
     Detour(const Detour&) = delete;
     Detour& operator=(const Detour&) = delete;

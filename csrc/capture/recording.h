@@ -5,11 +5,11 @@
 #include <memory>
 #include <vector>
 
-#include "../ir/operator.h"
+#include "../ir/instruction.h"
 #include "../trace/outside.h"
 #include "capture_mode.h"
-#include "draws.h"
 #include "pool.h"
+#include "rng_state.h"
 #include "side_streams.h"
 
 namespace cudagraph_ext::detail {
@@ -24,9 +24,9 @@ struct Recording {
   CaptureMode mode = CaptureMode::RELAXED;
   int stream_priority = 0;             ///< Every kernel node has it, unless a rule says otherwise.
   std::vector<cudaGraphNode_t> nodes;  ///< In the order of capture, a topological one.
-  std::vector<Operator> operators;
+  std::vector<Instruction> operators;
   std::vector<Access> results;  ///< What a wrapper reads after the last node.
-  Draws draws;
+  RngStates rng_states;
   Outside outside;
   SideStreams side_streams;
   bool backward = false;  ///< It is the backward pass of another of a wrapper's graphs.

@@ -12,16 +12,16 @@ constexpr int kPoisonByte = 0x3C;
 
 }  // namespace
 
-void Scratch::after(const Step& step) {
-  if (!step.is_outermost && !step.facts.only_allocates) return;
-  for (const c10::IValue& value : results_of(step.facts, step.event)) {
+void Scratch::after(const RunningOperator& op) {
+  if (!op.is_outermost && !op.facts.only_allocates) return;
+  for (const c10::IValue& value : results_of(op.facts, op.event)) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
       if (!tensor.is_cuda() || !is_plain(*tensor.unsafeGetTensorImpl())) return;
       const uintptr_t begin = address(storage_data(tensor.storage()));
       const auto allocates = [&](const Access& access) {
         return access.use == Use::Allocate && access.begin == begin;
       };
-      if (!step.facts.only_allocates && std::ranges::none_of(step.outermost.accesses, allocates)) {
+      if (!op.facts.only_allocates && std::ranges::none_of(op.outermost.accesses, allocates)) {
         return;
       }
       const Block& block =

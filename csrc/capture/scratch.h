@@ -13,7 +13,7 @@ namespace cudagraph_ext::detail {
 class Scratch {
  public:
   /// Notes an operator's new results. Those of whole numbers are zeroed, as they may be indices.
-  void after(const Step& step);
+  void after(const RunningOperator& op);
   /// Fills them with what no kernel would have left there, and yet is safe to compute with.
   void poison(cudaStream_t stream) const;
 

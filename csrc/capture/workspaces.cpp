@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "../compat/torch_compat.h"
+#include "../compat/versions.h"
 #include "../driver/edges.h"
 #include "../driver/kernel.h"
 
@@ -52,7 +52,7 @@ Workspaces::~Workspaces() {
   }
 }
 
-Workspaces::Ordering Workspaces::ordering_of(const Operator& record) const {
+Workspaces::Ordering Workspaces::ordering_of(const Instruction& record) const {
   Ordering ordering{};
   for (const Access& access : record.accesses) {
     if (access.use != Use::Read) continue;
@@ -65,7 +65,7 @@ Workspaces::Ordering Workspaces::ordering_of(const Operator& record) const {
 
 // A slot whose last use this product must wait for anyway costs nothing, so a chain needs only
 // one. A slot stays on its stream: the graph does not order one stream's work after another's.
-std::optional<size_t> Workspaces::choose(const Operator& record, cudaStream_t stream) {
+std::optional<size_t> Workspaces::choose(const Instruction& record, cudaStream_t stream) {
   const Ordering ordering = ordering_of(record);
   std::optional<size_t> oldest;
   for (size_t i = 0; i < slots_.size(); ++i) {
@@ -78,14 +78,14 @@ std::optional<size_t> Workspaces::choose(const Operator& record, cudaStream_t st
   return slots_.size() - 1;
 }
 
-void Workspaces::before(const Step& step, cudaStream_t stream) {
+void Workspaces::before(const RunningOperator& op, cudaStream_t stream) {
   if (streams_.insert(stream).second) {
     for (size_t index = 0; index < kTables; ++index) {
       std::ranges::move(extract(index, stream), std::back_inserter(set_aside_[index]));
     }
   }
-  if (!step.facts.multiplies || lent_ || step.outermost.accesses.empty()) return;
-  lent_ = choose(step.outermost, stream);
+  if (!op.facts.multiplies || lent_ || op.outermost.accesses.empty()) return;
+  lent_ = choose(op.outermost, stream);
   if (!lent_) return;
   for (size_t index = 0; index < kTables; ++index) {
     Entry& entry = slots_[*lent_].entries[index];
@@ -97,9 +97,9 @@ void Workspaces::before(const Step& step, cudaStream_t stream) {
   }
 }
 
-void Workspaces::after(const Step& step, cudaStream_t stream) {
-  Operator& record = step.outermost;
-  if (!step.is_outermost || record.accesses.empty()) return;
+void Workspaces::after(const RunningOperator& op, cudaStream_t stream) {
+  Instruction& record = op.outermost;
+  if (!op.is_outermost || record.accesses.empty()) return;
   bool used = false;
   for (size_t index = 0; index < kTables; ++index) {
     for (Entry& entry : extract(index, stream)) {

@@ -29,8 +29,8 @@ class Workspaces {
   Workspaces(const Workspaces&) = delete;
   Workspaces& operator=(const Workspaces&) = delete;
 
-  void before(const Step& step, cudaStream_t stream);
-  void after(const Step& step, cudaStream_t stream);
+  void before(const RunningOperator& op, cudaStream_t stream);
+  void after(const RunningOperator& op, cudaStream_t stream);
 
  private:
   using Entry = decltype(at::cuda::WorkspaceMapWithMutex::map)::node_type;
@@ -45,8 +45,8 @@ class Workspaces {
     cudaStream_t stream = nullptr;
   };
 
-  [[nodiscard]] Ordering ordering_of(const Operator& record) const;
-  [[nodiscard]] std::optional<size_t> choose(const Operator& record, cudaStream_t stream);
+  [[nodiscard]] Ordering ordering_of(const Instruction& record) const;
+  [[nodiscard]] std::optional<size_t> choose(const Instruction& record, cudaStream_t stream);
 
   size_t ring_;
   const Allocations& allocations_;

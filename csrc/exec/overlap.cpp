@@ -10,7 +10,7 @@
 #include "../driver/error.h"
 #include "../driver/handle.h"
 #include "../driver/kernel.h"
-#include "../passes/preludes.h"
+#include "../passes/prologues.h"
 #include "../passes/rewiring.h"
 
 namespace cudagraph_ext::detail {
@@ -103,13 +103,14 @@ Survey survey_nodes(const Recording& recording, std::span<const GraphEdge> edges
 
 /// A copy's or a fill's addresses are exact. A kernel could find some in device memory, so only
 /// those of batch norm, which are known not to, are read.
-std::vector<Operator> with_preludes(const Recording& recording, std::span<const GraphEdge> edges) {
+std::vector<Instruction> with_prologues(const Recording& recording,
+                                        std::span<const GraphEdge> edges) {
   std::vector<bool> chained(recording.nodes.size() + 1, true);
   for (const GraphEdge& edge : edges) {
     if (edge.to != edge.from + 1) chained[edge.from] = chained[edge.to] = false;
   }
-  std::vector<Operator> operators;
-  for (Operator op : recording.operators) {
+  std::vector<Instruction> operators;
+  for (Instruction op : recording.operators) {
     const bool reads_kernels = op.name.find("batch_norm") != std::string::npos;
     const bool splits =
         op.understood && std::all_of(chained.begin() + op.first_node, chained.begin() + op.end_node,
@@ -123,9 +124,9 @@ std::vector<Operator> with_preludes(const Recording& recording, std::span<const 
       if (!addresses) break;
       leading.push_back(*std::move(addresses));
     }
-    if (auto prelude = find_prelude(op, leading)) {
-      op.first_node = prelude->end_node;
-      operators.push_back(*std::move(prelude));
+    if (auto prologue = find_prologue(op, leading)) {
+      op.first_node = prologue->end_node;
+      operators.push_back(*std::move(prologue));
     }
     operators.push_back(std::move(op));
   }
@@ -148,7 +149,7 @@ std::optional<Overlap> plan_overlap(const Recording& recording) {
   }
 
   const Survey survey = survey_nodes(recording, captured);
-  const std::vector<Operator> operators = with_preludes(recording, captured);
+  const std::vector<Instruction> operators = with_prologues(recording, captured);
   const CapturedGraph graph{operators, survey.facts, edges};
   const std::optional<Rewiring> plan =
       overlap_scrambled() ? plan_scrambled(graph, Tuning{}) : plan_lanes(graph, Tuning{});

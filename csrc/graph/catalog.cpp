@@ -31,7 +31,7 @@ Catalog::Catalog(std::shared_ptr<const Recording> recording)
     if (prevents_cloning(type) && clonable()) unclonable_node_ = size();
     types_.push_back(type);
   }
-  for (const Operator& op : recording_->operators) {
+  for (const Instruction& op : recording_->operators) {
     for (uint32_t node = op.first_node; node < op.end_node; ++node) operators_.at(node) = &op;
   }
 }
@@ -44,11 +44,11 @@ Catalog::~Catalog() {
 const std::shared_ptr<Pool>& Catalog::pool() const { return recording_->pool; }
 int Catalog::device() const { return pool()->device(); }
 int Catalog::stream_priority() const { return recording_->stream_priority; }
-std::span<const Operator> Catalog::operators() const { return recording_->operators; }
+std::span<const Instruction> Catalog::operators() const { return recording_->operators; }
 std::span<const Access> Catalog::results() const { return recording_->results; }
 
 std::string Catalog::describe(uint32_t node) const {
-  const Operator& op = operator_of(node);
+  const Instruction& op = operator_of(node);
   std::string text = op.name.empty() ? kind_name(type(node)) : op.name;
   if (!op.module.empty()) text += " in " + op.module;
   return "node " + std::to_string(node) + " (" + printable(text) + ")";
@@ -81,7 +81,7 @@ const std::string& Catalog::name_of(uint32_t node) const {
 
 const std::vector<NodeLabels>& Catalog::labels(bool with_kernels) const {
   for (auto node = static_cast<uint32_t>(labels_.size()); node < size(); ++node) {
-    const Operator& op = operator_of(node);
+    const Instruction& op = operator_of(node);
     labels_.push_back({.index = node,
                        .kind = kind_name(type(node)),
                        .op = op.name,
@@ -113,7 +113,7 @@ std::vector<uint32_t> Catalog::match(const NodeFilter& filter) const {
 std::vector<uint32_t> Catalog::match(const NodeIdentity& identity) const {
   if (identity.backward != recording_->backward) return {};
   uint32_t earlier = 0;
-  for (const Operator& op : operators()) {
+  for (const Instruction& op : operators()) {
     if (!identity.has_names_of(op) || earlier++ != identity.ordinal) continue;
     std::vector<uint32_t> nodes(op.end_node - op.first_node);
     std::iota(nodes.begin(), nodes.end(), op.first_node);
@@ -129,10 +129,10 @@ std::vector<uint32_t> Catalog::match(const NodeIdentity& identity) const {
 std::shared_ptr<const Selector> Catalog::portable(std::shared_ptr<const Selector> selector) const {
   if (!selector->filter.index) return selector;
   const auto node = static_cast<uint32_t>(*selector->filter.index);
-  const Operator& op = operator_of(node);
+  const Instruction& op = operator_of(node);
   NodeIdentity identity{op.name, op.module, op.region, recording_->backward};
-  identity.ordinal = std::count_if(operators().data(), &op,
-                                   [&](const Operator& it) { return identity.has_names_of(it); });
+  identity.ordinal = std::count_if(
+      operators().data(), &op, [&](const Instruction& it) { return identity.has_names_of(it); });
   identity.part = node - op.first_node;
   identity.parts = op.end_node - op.first_node;
   return Selector::make({.op = op.name, .module = op.module, .region = op.region},

@@ -10,7 +10,7 @@
 #include "../driver/handle.h"
 #include "../driver/kernel.h"
 #include "../exec/overlap.h"
-#include "../ir/operator.h"
+#include "../ir/instruction.h"
 #include "selector.h"
 
 namespace cudagraph_ext::detail {
@@ -41,7 +41,7 @@ class Catalog {
   [[nodiscard]] const std::shared_ptr<Pool>& pool() const;
   [[nodiscard]] int device() const;
   [[nodiscard]] int stream_priority() const;
-  [[nodiscard]] std::span<const Operator> operators() const;
+  [[nodiscard]] std::span<const Instruction> operators() const;
   [[nodiscard]] std::span<const Access> results() const;
 
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(types_.size()); }
@@ -50,7 +50,7 @@ class Catalog {
     return type(node) == cudaGraphNodeTypeKernel;
   }
   /// A node that no operator launched has one without a name.
-  [[nodiscard]] const Operator& operator_of(uint32_t node) const { return *operators_[node]; }
+  [[nodiscard]] const Instruction& operator_of(uint32_t node) const { return *operators_[node]; }
   /// "node 14 (aten::add in decoder.3)"
   [[nodiscard]] std::string describe(uint32_t node) const;
 
@@ -83,7 +83,7 @@ class Catalog {
 
   std::shared_ptr<const Recording> recording_;
   std::vector<cudaGraphNodeType> types_;
-  std::vector<const Operator*> operators_;
+  std::vector<const Instruction*> operators_;
   std::optional<uint32_t> unclonable_node_;
 
   mutable std::mutex mutex_;

@@ -13,7 +13,7 @@ namespace {
 
 std::vector<Copy> head_copies(std::span<const Copy> gather, const Recording& recording) {
   std::vector<Copy> copies(gather.begin(), gather.end());
-  append_placeholders(recording.draws, copies);
+  append_placeholders(recording.rng_states, copies);
   return copies;
 }
 
@@ -46,7 +46,7 @@ struct OpenCapture {
   std::shared_ptr<Graph> graph;
   CaptureMode mode = CaptureMode::THREAD_LOCAL;
   std::thread::id thread = std::this_thread::get_id();
-  std::unique_ptr<Frontend> frontend;
+  std::unique_ptr<Monitor> monitor;
   std::optional<Capture> capture;
 };
 
@@ -86,8 +86,8 @@ void GraphState::begin_capture(std::shared_ptr<Graph> self,
     settings.pool = pool_for_capture();
     settings.mode = open->mode;
     settings.stream = stream;
-    if (frontend_factory()) open->frontend = frontend_factory()();
-    open->capture.emplace(std::move(turn), std::move(settings), open->frontend.get());
+    if (monitor_factory()) open->monitor = monitor_factory()();
+    open->capture.emplace(std::move(turn), std::move(settings), open->monitor.get());
     const std::lock_guard lock(mutex_);
     open_ = std::move(open);
   } catch (...) {
@@ -105,21 +105,21 @@ void GraphState::abandon_capture() noexcept {
   if (open) ++error_count_;
 }
 
-void GraphState::end_capture(std::shared_ptr<Ports> ports) {
+void GraphState::end_capture(std::shared_ptr<StaticTensors> static_tensors) {
   try {
     std::unique_ptr<OpenCapture> open = take_open_capture();
     if (!open) throw CaptureError("cannot end a capture that this thread has not begun");
     const CaptureMode mode = open->mode;
     auto recording = std::make_shared<const Recording>(open->capture->finish());
     open.reset();
-    install(std::make_shared<const Catalog>(std::move(recording)), mode, std::move(ports));
+    install(std::make_shared<const Catalog>(std::move(recording)), mode, std::move(static_tensors));
   } catch (...) {
     rethrow(Errors::Counted);
   }
 }
 
 void GraphState::install(std::shared_ptr<const Catalog> catalog, CaptureMode mode,
-                         std::shared_ptr<Ports> ports) {
+                         std::shared_ptr<StaticTensors> static_tensors) {
   const c10::cuda::CUDAGuard guard(device_);
   Executable::Pointer executable;
   const std::lock_guard lock(mutex_);
@@ -140,7 +140,7 @@ void GraphState::install(std::shared_ptr<const Catalog> catalog, CaptureMode mod
   if (recipe.overlapped && !recipe_.overlapped) ++statistics_.optimization_count;
   statistics_.capture_mode = mode;
   catalog_.swap(catalog);
-  ports_.swap(ports);
+  static_tensors_.swap(static_tensors);
   recipe_ = std::move(recipe);
   toggles_ = std::move(toggles);
   captured_ = true;
@@ -188,7 +188,7 @@ void GraphState::copy_from(GraphState& original) {
     original.settle(retired);
     of_wrapper_ = original.of_wrapper_.load();
     catalog_ = original.catalog_;
-    ports_ = original.ports_;
+    static_tensors_ = original.static_tensors_;
     recipe_ = original.recipe_;
     overlap_wanted_ = original.overlap_wanted_;
     toggles_ = original.toggles_;

@@ -79,7 +79,7 @@ void GraphState::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy
       }
       const Recording& recording = catalog_->recording();
       const auto turn = recording.pool->take_turn(stream);
-      if (!recording.draws.empty()) append_positions(recording.draws, gather);
+      if (!recording.rng_states.empty()) append_positions(recording.rng_states, gather);
       recording.side_streams.join(stream);
       executable.launch({gather.data(), gather.size()}, scatter, stream);
       recording.side_streams.fork(stream);

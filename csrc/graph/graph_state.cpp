@@ -216,7 +216,7 @@ bool GraphState::optimize() {
 void GraphState::reset() {
   abandon_capture();
   std::shared_ptr<const Catalog> catalog;
-  std::shared_ptr<Ports> ports;
+  std::shared_ptr<StaticTensors> static_tensors;
   std::vector<std::shared_ptr<const Clock>> clocks;
   const Clock* last_clock = nullptr;
   {
@@ -226,7 +226,7 @@ void GraphState::reset() {
     retired.push_back(std::move(current_));
     retired.push_back(std::move(rival_));
     catalog = std::move(catalog_);
-    ports = std::move(ports_);
+    static_tensors = std::move(static_tensors_);
     clocks = std::exchange(clocks_, {});
     last_clock = std::exchange(last_clock_, nullptr);
     recipe_ = {};
@@ -254,8 +254,8 @@ std::shared_ptr<const Catalog> GraphState::catalog_with(uint32_t node) {
   });
 }
 
-std::shared_ptr<Ports> GraphState::ports() {
-  return locked(Errors::Uncounted, [&](Retired&) { return ports_; });
+std::shared_ptr<StaticTensors> GraphState::static_tensors() {
+  return locked(Errors::Uncounted, [&](Retired&) { return static_tensors_; });
 }
 
 std::vector<uint32_t> GraphState::dependencies(uint32_t node) {

@@ -14,7 +14,7 @@
 namespace cudagraph_ext::detail {
 
 struct OpenCapture;
-struct Ports;
+struct StaticTensors;
 class WrapperRules;
 
 /// The same options with a device that has been chosen and checked.
@@ -44,7 +44,7 @@ class GraphState {
   /// `self` is kept alive until the capture ends, since only its thread can end it.
   void begin_capture(std::shared_ptr<Graph> self, std::optional<c10::cuda::CUDAStream> stream,
                      std::optional<CaptureMode> mode);
-  void end_capture(std::shared_ptr<Ports> ports);
+  void end_capture(std::shared_ptr<StaticTensors> static_tensors);
   void abandon_capture() noexcept;
   /// These two fill a new graph.
   void adopt(std::shared_ptr<const Recording> recording, std::span<const Copy> gather,
@@ -77,7 +77,7 @@ class GraphState {
   [[nodiscard]] std::shared_ptr<const Catalog> catalog();
   /// The same, if it has this node.
   [[nodiscard]] std::shared_ptr<const Catalog> catalog_with(uint32_t node);
-  [[nodiscard]] std::shared_ptr<Ports> ports();
+  [[nodiscard]] std::shared_ptr<StaticTensors> static_tensors();
   [[nodiscard]] std::vector<uint32_t> dependencies(uint32_t node);
   [[nodiscard]] bool enabled(uint32_t node);
   [[nodiscard]] uint64_t flags();
@@ -112,7 +112,7 @@ class GraphState {
   std::unique_ptr<OpenCapture> take_open_capture();
   std::shared_ptr<Pool> pool_for_capture();
   void install(std::shared_ptr<const Catalog> catalog, CaptureMode mode,
-               std::shared_ptr<Ports> ports);
+               std::shared_ptr<StaticTensors> static_tensors);
   std::shared_ptr<const Clock> new_clock();
   Executable::Pointer instantiate(std::shared_ptr<Wiring> wiring);
   void replace(std::shared_ptr<Wiring> wiring, Recipe recipe, Retired& retired);
@@ -134,7 +134,7 @@ class GraphState {
   std::mutex mutex_;
   std::unique_ptr<OpenCapture> open_;
   std::shared_ptr<const Catalog> catalog_;
-  std::shared_ptr<Ports> ports_;
+  std::shared_ptr<StaticTensors> static_tensors_;
   Recipe recipe_;  ///< Of `current_`.
   bool overlap_wanted_ = false;
   ToggleMask toggles_;

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "../ir/instruction.h"
 #include "../ir/node_filter.h"
-#include "../ir/operator.h"
 
 namespace cudagraph_ext::detail {
 
@@ -20,7 +20,7 @@ struct NodeIdentity {
   uint32_t part = 0;     ///< Its place among the `parts` nodes of that operator.
   uint32_t parts = 1;
 
-  [[nodiscard]] bool has_names_of(const Operator& record) const {
+  [[nodiscard]] bool has_names_of(const Instruction& record) const {
     return record.name == op && record.module == module && record.region == region;
   }
 };

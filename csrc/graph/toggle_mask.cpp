@@ -17,7 +17,7 @@ uint64_t scatter_bits(uint64_t word) {
 
 }  // namespace
 
-ToggleMask::ToggleMask(uint32_t node_count, std::span<const Operator> operators,
+ToggleMask::ToggleMask(uint32_t node_count, std::span<const Instruction> operators,
                        std::span<const Access> results)
     : operators_(operators), results_(results), enabled_(node_count, true) {}
 

@@ -23,7 +23,7 @@ class ToggleMask {
  public:
   ToggleMask() = default;
   /// The spans must outlive this and its copies.
-  ToggleMask(uint32_t node_count, std::span<const Operator> operators,
+  ToggleMask(uint32_t node_count, std::span<const Instruction> operators,
              std::span<const Access> results);
 
   [[nodiscard]] const std::vector<bool>& enabled() const { return enabled_; }
@@ -44,7 +44,7 @@ class ToggleMask {
            bool enabled, bool forced);
 
  private:
-  std::span<const Operator> operators_;
+  std::span<const Instruction> operators_;
   std::span<const Access> results_;
   std::vector<bool> enabled_;
   size_t disabled_count_ = 0;

@@ -12,7 +12,7 @@ constexpr double kMostBytesPerThread = 256;
 constexpr double kLeastShare = 1.0 / 32;
 
 /// Nested operators list the same tensors again, so each address is counted once.
-double distinct_bytes(const Operator& op, bool reads_only) {
+double distinct_bytes(const Instruction& op, bool reads_only) {
   std::vector<Access> ranges = op.accesses;
   if (reads_only) std::erase_if(ranges, [](const Access& a) { return a.use != Use::Read; });
   std::ranges::sort(ranges, {}, &Access::begin);
@@ -29,7 +29,8 @@ double distinct_bytes(const Operator& op, bool reads_only) {
 
 }  // namespace
 
-double estimate_cost(const Operator& op, std::span<const NodeFacts> nodes, const Tuning& tuning) {
+double estimate_cost(const Instruction& op, std::span<const NodeFacts> nodes,
+                     const Tuning& tuning) {
   double widest = 0;
   double threads = 0;
   for (const NodeFacts& node : nodes) {

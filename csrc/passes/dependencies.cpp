@@ -14,9 +14,9 @@ struct Cell {
   std::vector<uint32_t> readers;  ///< Since that write.
 };
 
-std::vector<uintptr_t> cell_bounds(std::span<const Operator* const> operators) {
+std::vector<uintptr_t> cell_bounds(std::span<const Instruction* const> operators) {
   std::vector<uintptr_t> bounds;
-  for (const Operator* op : operators) {
+  for (const Instruction* op : operators) {
     for (const Access& access : op->accesses)
       bounds.insert(bounds.end(), {access.begin, access.end});
   }
@@ -27,7 +27,7 @@ std::vector<uintptr_t> cell_bounds(std::span<const Operator* const> operators) {
 
 }  // namespace
 
-Dag memory_dependencies(std::span<const Operator* const> operators) {
+Dag memory_dependencies(std::span<const Instruction* const> operators) {
   const std::vector<uintptr_t> bounds = cell_bounds(operators);
   std::vector<Cell> cells(bounds.size());
   std::vector<uint32_t> last_waiter(operators.size(), kNobody);

@@ -14,15 +14,15 @@ namespace {
 
 constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
 
-std::span<const NodeFacts> nodes_of(const CapturedGraph& graph, const Operator& op) {
+std::span<const NodeFacts> nodes_of(const CapturedGraph& graph, const Instruction& op) {
   return graph.nodes.subspan(op.first_node, op.end_node - op.first_node);
 }
 
-Dag required_order(const CapturedGraph& graph, const Stretch& stretch) {
-  Dag dag = memory_dependencies(stretch);
+Dag required_order(const CapturedGraph& graph, const BasicBlock& block) {
+  Dag dag = memory_dependencies(block);
   uint32_t last_exclusive = kNone;
-  for (uint32_t task = 0; task < stretch.size(); ++task) {
-    if (std::ranges::none_of(nodes_of(graph, *stretch[task]), &NodeFacts::exclusive)) continue;
+  for (uint32_t task = 0; task < block.size(); ++task) {
+    if (std::ranges::none_of(nodes_of(graph, *block[task]), &NodeFacts::exclusive)) continue;
     if (last_exclusive != kNone) dag[task].push_back(last_exclusive);
     last_exclusive = task;
   }
@@ -30,20 +30,20 @@ Dag required_order(const CapturedGraph& graph, const Stretch& stretch) {
   return dag;
 }
 
-/// A stretch in its new order, by which its tasks are now numbered.
+/// A block in its new order, by which its tasks are now numbered.
 struct Arrangement {
-  Stretch operators;
+  BasicBlock operators;
   std::vector<uint32_t> lanes;
   Dag dag;  ///< What memory requires and what the lanes add, reduced.
 };
 
-Arrangement arrange(const Stretch& stretch, const Dag& required, const Schedule& schedule) {
+Arrangement arrange(const BasicBlock& block, const Dag& required, const Schedule& schedule) {
   Arrangement result;
-  std::vector<uint32_t> place(stretch.size());
+  std::vector<uint32_t> place(block.size());
   std::vector<uint32_t> lane_tails(std::ranges::max(schedule.lanes) + 1, kNone);
   for (const uint32_t task : schedule.order) {
     place[task] = static_cast<uint32_t>(result.operators.size());
-    result.operators.push_back(stretch[task]);
+    result.operators.push_back(block[task]);
     result.lanes.push_back(schedule.lanes[task]);
     auto& waits = result.dag.emplace_back();
     for (const uint32_t before : required[task]) waits.push_back(place[before]);
@@ -55,7 +55,7 @@ Arrangement arrange(const Stretch& stretch, const Dag& required, const Schedule&
   return result;
 }
 
-/// Adds the nodes of the tasks that cannot be late without making the whole stretch late.
+/// Adds the nodes of the tasks that cannot be late without making the whole block late.
 void add_urgent(const Arrangement& arranged, const std::vector<double>& costs, double slack,
                 std::vector<uint32_t>& urgent) {
   const std::vector<double> remaining = time_to_end(arranged.dag, costs);
@@ -66,7 +66,7 @@ void add_urgent(const Arrangement& arranged, const std::vector<double>& costs, d
       starts[task] = std::max(starts[task], starts[before] + costs[before]);
     }
     if (std::max(longest - starts[task] - remaining[task], 0.0) >= slack) continue;
-    const Operator& op = *arranged.operators[task];
+    const Instruction& op = *arranged.operators[task];
     for (uint32_t node = op.first_node; node < op.end_node; ++node) urgent.push_back(node);
   }
 }
@@ -80,7 +80,7 @@ class Splicer {
         part_of_(graph.nodes.size(), kNone),
         has_inner_edge_in_(graph.nodes.size()),
         has_inner_edge_out_(graph.nodes.size()) {
-    for (const Operator& op : graph.operators) {
+    for (const Instruction& op : graph.operators) {
       for (uint32_t node = op.first_node; node < op.end_node; ++node) operator_of_[node] = &op;
     }
     for (const Edge& edge : graph.edges) {
@@ -95,7 +95,7 @@ class Splicer {
     Ends part;
     std::vector<Ends> ends;
     for (size_t task = 0; task < arranged.operators.size(); ++task) {
-      const Operator& op = *arranged.operators[task];
+      const Instruction& op = *arranged.operators[task];
       std::fill(part_of_.begin() + op.first_node, part_of_.begin() + op.end_node,
                 static_cast<uint32_t>(parts_.size()));
       const Ends& own = ends.emplace_back(ends_of(op));
@@ -109,7 +109,7 @@ class Splicer {
     parts_.push_back(std::move(part));
   }
 
-  /// An edge that led into or out of a rearranged stretch now does so for all of it.
+  /// An edge that led into or out of a rearranged block now does so for all of it.
   [[nodiscard]] std::vector<Edge> finish() && {
     std::vector<Edge> outer;
     for (const Edge& edge : graph_.edges) {
@@ -153,7 +153,7 @@ class Splicer {
     return operator_of_[edge.from] != nullptr && operator_of_[edge.from] == operator_of_[edge.to];
   }
 
-  [[nodiscard]] Ends ends_of(const Operator& op) const {
+  [[nodiscard]] Ends ends_of(const Instruction& op) const {
     Ends ends;
     for (uint32_t node = op.first_node; node < op.end_node; ++node) {
       if (!has_inner_edge_in_[node]) ends.entries.push_back(node);
@@ -163,8 +163,8 @@ class Splicer {
   }
 
   const CapturedGraph& graph_;
-  std::vector<const Operator*> operator_of_;
-  std::vector<uint32_t> part_of_;  ///< The rearranged stretch that holds each node, if one does.
+  std::vector<const Instruction*> operator_of_;
+  std::vector<uint32_t> part_of_;  ///< The rearranged block that holds each node, if one does.
   std::vector<bool> has_inner_edge_in_;
   std::vector<bool> has_inner_edge_out_;
   std::vector<Ends> parts_;
@@ -179,19 +179,19 @@ std::optional<Rewiring> plan_lanes(const CapturedGraph& graph, const Tuning& tun
   std::vector<uint32_t> urgent;
   double total = static_cast<double>(graph.nodes.size()) * tuning.node_us;
   double saved = 0;
-  for (const Stretch& stretch : find_stretches(graph, tuning.window)) {
+  for (const BasicBlock& block : find_basic_blocks(graph, tuning.window)) {
     std::vector<double> costs;
-    for (const Operator* op : stretch) {
+    for (const Instruction* op : block) {
       costs.push_back(estimate_cost(*op, nodes_of(graph, *op), tuning));
       total += costs.back() - (op->end_node - op->first_node) * tuning.node_us;
     }
-    const Dag required = required_order(graph, stretch);
+    const Dag required = required_order(graph, block);
     const Schedule schedule = pack_lanes(required, costs, tuning);
     const double gain = std::reduce(costs.begin(), costs.end()) - schedule.duration;
     if (gain <= 0 || std::ranges::max(schedule.lanes) == 0) continue;
 
     saved += gain;
-    const Arrangement arranged = arrange(stretch, required, schedule);
+    const Arrangement arranged = arrange(block, required, schedule);
     splicer.add(arranged);
     std::vector<double> arranged_costs;
     for (const uint32_t task : schedule.order) arranged_costs.push_back(costs[task]);
@@ -204,10 +204,10 @@ std::optional<Rewiring> plan_lanes(const CapturedGraph& graph, const Tuning& tun
 
 std::optional<Rewiring> plan_scrambled(const CapturedGraph& graph, const Tuning& tuning) {
   Splicer splicer(graph);
-  for (const Stretch& stretch : find_stretches(graph, tuning.window)) {
-    const Dag required = required_order(graph, stretch);
+  for (const BasicBlock& block : find_basic_blocks(graph, tuning.window)) {
+    const Dag required = required_order(graph, block);
     const Schedule schedule = scrambled_lane(required);
-    if (!std::ranges::is_sorted(schedule.order)) splicer.add(arrange(stretch, required, schedule));
+    if (!std::ranges::is_sorted(schedule.order)) splicer.add(arrange(block, required, schedule));
   }
   if (splicer.empty()) return std::nullopt;
   return Rewiring{std::move(splicer).finish(), {}};

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "stretches.h"
+#include "basic_blocks.h"
 #include "tuning.h"
 
 namespace cudagraph_ext::detail {

@@ -26,7 +26,7 @@ struct Starvation {
   StarvedReader nodes;
 };
 
-std::vector<Starvation> starvations(std::span<const Operator> operators,
+std::vector<Starvation> starvations(std::span<const Instruction> operators,
                                     const std::vector<bool>& enabled,
                                     std::span<const Access> results) {
   std::vector<Starvation> found;
@@ -39,7 +39,7 @@ std::vector<Starvation> starvations(std::span<const Operator> operators,
   };
 
   for (size_t i = 0; i < operators.size(); ++i) {
-    const Operator& op = operators[i];
+    const Instruction& op = operators[i];
     const uint32_t on = first_with(enabled, true, op.first_node, op.end_node);
     const uint32_t off = first_with(enabled, false, op.first_node, op.end_node);
     const bool whole = on < op.end_node && off == op.end_node;
@@ -73,7 +73,7 @@ std::vector<Starvation> starvations(std::span<const Operator> operators,
 
 }  // namespace
 
-std::optional<StarvedReader> find_starved_reader(std::span<const Operator> operators,
+std::optional<StarvedReader> find_starved_reader(std::span<const Instruction> operators,
                                                  const std::vector<bool>& before,
                                                  const std::vector<bool>& after,
                                                  std::span<const Access> results) {
@@ -91,13 +91,13 @@ std::optional<StarvedReader> find_starved_reader(std::span<const Operator> opera
   return std::nullopt;
 }
 
-std::vector<uint32_t> dependents(std::span<const Operator> operators, uint32_t node_count,
+std::vector<uint32_t> dependents(std::span<const Instruction> operators, uint32_t node_count,
                                  std::span<const uint32_t> selected) {
   std::vector<bool> chosen(node_count);
   for (const uint32_t node : selected) chosen.at(node) = true;
 
   RangeMap<std::monostate> derived;
-  for (const Operator& op : operators) {
+  for (const Instruction& op : operators) {
     for (const Access& access : op.accesses) {
       if (access.use == Use::Allocate) derived.erase(access);
     }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "../ir/access.h"
-#include "../ir/operator.h"
+#include "../ir/instruction.h"
 
 namespace cudagraph_ext::detail {
 
@@ -24,14 +24,14 @@ struct StarvedReader {
 ///
 /// Updates in place may be disabled freely: the memory keeps its earlier value. An enabled node
 /// reads what the earlier nodes of its operator wrote. Nodes outside any operator are never named.
-std::optional<StarvedReader> find_starved_reader(std::span<const Operator> operators,
+std::optional<StarvedReader> find_starved_reader(std::span<const Instruction> operators,
                                                  const std::vector<bool>& before,
                                                  const std::vector<bool>& after,
                                                  std::span<const Access> results = {});
 
 /// `selected` and every node that needs their results, directly or not, in ascending order. It
 /// follows data: an operator that only reuses an address does not depend on its last user.
-std::vector<uint32_t> dependents(std::span<const Operator> operators, uint32_t node_count,
+std::vector<uint32_t> dependents(std::span<const Instruction> operators, uint32_t node_count,
                                  std::span<const uint32_t> selected);
 
 }  // namespace cudagraph_ext::detail

@@ -39,7 +39,7 @@ Touched Footprint::touched(Extent declared) const {
   return found == declared_.end() ? Touched{} : found->second.touched;
 }
 
-void Footprint::use(const at::Tensor& tensor, bool writes, const Operator* user) {
+void Footprint::use(const at::Tensor& tensor, bool writes, const Instruction* user) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (impl.is_wrapped_number() || !(tensor.is_cuda() || tensor.is_cpu())) return;
   const c10::Storage& storage = impl.unsafe_storage();

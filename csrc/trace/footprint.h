@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "../ir/operator.h"
+#include "../ir/instruction.h"
 #include "allocations.h"
 #include "outside.h"
 
@@ -34,7 +34,7 @@ class Footprint {
   [[nodiscard]] Touched touched(Extent declared) const;
 
   /// Notes a plain tensor that `user` reads or writes; with no user, one that is only guarded.
-  void use(const at::Tensor& tensor, bool writes, const Operator* user);
+  void use(const at::Tensor& tensor, bool writes, const Instruction* user);
   /// Notes an address that a kernel outside any operator was given.
   void point_at(uintptr_t address);
   /// Whether the address is in memory that is declared, or that a guard covers.

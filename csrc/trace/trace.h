@@ -10,7 +10,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "../ir/operator.h"
+#include "../ir/instruction.h"
 #include "outside.h"
 #include "reason.h"
 #include "weight_casts.h"
@@ -32,14 +32,14 @@ using Births = std::vector<std::pair<uint64_t, WeakStorage>>;
 /// A parameter, as wide as an address, of a kernel outside any operator.
 struct KernelPointer {
   uintptr_t address = 0;
-  bool seen_launched = false;  ///< The frontend saw the function that launched the kernel.
+  bool seen_launched = false;  ///< The monitor saw the function that launched the kernel.
 };
 
 /// What a call did.
 struct Trace {
   /// In a capture every node is in one of these. Those without a name hold what no operator
   /// launched.
-  std::vector<Operator> operators;
+  std::vector<Instruction> operators;
   /// The operators outside backward passes, with their shapes and scalar arguments.
   uint64_t fingerprint = 0;
   uint64_t constants = 0;  ///< A hash of the constants that it uploaded.

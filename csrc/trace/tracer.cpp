@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "../compat/torch_compat.h"
+#include "../compat/versions.h"
 #include "fingerprint.h"
 #include "regions.h"
 #include "tracer_context.h"
@@ -35,8 +35,8 @@ Reason upload_reason(const std::string& detail) {
                  "Make the tensor once, as a buffer, or pass it in already on the GPU.");
 }
 
-Tracer::Tracer(Frontend* frontend, Probe* probe)
-    : frontend_(frontend),
+Tracer::Tracer(Monitor* monitor, Probe* probe)
+    : monitor_(monitor),
       probe_(probe),
       region_(&current_region()),
       allocations_(current_allocations),
@@ -54,7 +54,7 @@ std::string Tracer::module() {
     const std::lock_guard lock(mutex_);
     if (trace_.ran_backward) return backward_module_;
   }
-  return frontend_ == nullptr ? std::string() : frontend_->module();
+  return monitor_ == nullptr ? std::string() : monitor_->module();
 }
 
 void Tracer::object(Reason reason, bool firm) {
@@ -64,7 +64,7 @@ void Tracer::object(Reason reason, bool firm) {
     if (trace_.objection && (trace_.firm_objection || !firm)) return;
   }
   if (reason.module.empty()) reason.module = module();
-  if (reason.location.empty() && frontend_ != nullptr) reason.location = frontend_->location();
+  if (reason.location.empty() && monitor_ != nullptr) reason.location = monitor_->location();
   {
     const std::lock_guard lock(mutex_);
     if (!trace_.objection) trace_.objection = std::move(reason);
@@ -102,7 +102,7 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
   if (backward_step) {
     ++Context::backward_depth;
     if (tracer->probe_ != nullptr) tracer->probe_->before_backward();
-    if (tracer->frontend_ != nullptr) tracer->frontend_->enter_backward();
+    if (tracer->monitor_ != nullptr) tracer->monitor_->enter_backward();
     return context;
   }
   context->interrupted = Context::open;
@@ -126,7 +126,7 @@ void Tracer::on_end(const at::RecordFunction& event, at::ObserverContext* opaque
   Tracer& tracer = *context->tracer;
   if (context->facts == nullptr) {
     --Context::backward_depth;
-    if (!tracer.stopped_ && tracer.frontend_ != nullptr) tracer.frontend_->leave_backward();
+    if (!tracer.stopped_ && tracer.monitor_ != nullptr) tracer.monitor_->leave_backward();
     return;
   }
   Context::open = context->interrupted;
@@ -149,20 +149,20 @@ void Tracer::note_backward_node(const at::RecordFunction& event) {
 
 void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
-  Operator& record = context.outermost->record;
+  Instruction& record = context.outermost->record;
   const bool outermost = context.outermost == &context;
   if (outermost) {
     record.name = facts.name;
     record.module = module();
     record.region = *region_;
     context.autocasts = at::autocast::is_autocast_enabled(at::kCUDA);
-    if (frontend_ != nullptr) context.functions_run = frontend_->functions_run();
+    if (monitor_ != nullptr) context.functions_run = monitor_->functions_run();
     Allocations::take_recent();
   }
   record.understood &= facts.understood;
   context.outermost->foreign |= facts.foreign;
   // NCCL needs all ranks to capture a collective or none, and each decides for itself.
-  if (facts.collective && (frontend_ == nullptr || !frontend_->is_only_rank())) {
+  if (facts.collective && (monitor_ == nullptr || !monitor_->is_only_rank())) {
     object(
         because("runs a collective with other ranks (" + facts.name + ")",
                 "Communicate outside the call: wrap the module inside DistributedDataParallel."));
@@ -210,7 +210,7 @@ void Tracer::note_births(const Context& context) {
 
 void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
-  Operator& record = context.outermost->record;
+  Instruction& record = context.outermost->record;
   const bool outermost = context.outermost == &context;
   context.outermost->prefilling -= facts.prefills ? 1 : 0;
   bool result_on_cpu = false;
@@ -265,11 +265,10 @@ void Tracer::note_cast(const Context& context, const at::RecordFunction& event) 
 }
 
 void Tracer::finish_operator(Context& context) {
-  Operator& record = context.record;
+  Instruction& record = context.record;
   if (context.foreign && probe_ != nullptr && probe_->node_count()) {
     note_addresses(record);
-    const bool followed =
-        frontend_ != nullptr && frontend_->functions_run() > context.functions_run;
+    const bool followed = monitor_ != nullptr && monitor_->functions_run() > context.functions_run;
     if (record.first_node == record.end_node && !followed) object(idle_reason(record.name));
   }
   const auto key = [](const Access& access) {

@@ -10,17 +10,17 @@
 #include <vector>
 
 #include "footprint.h"
-#include "frontend.h"
+#include "monitor.h"
 #include "operator_facts.h"
 #include "trace.h"
 
 namespace cudagraph_ext::detail {
 
 /// An operator in progress, at any depth.
-struct Step {
+struct RunningOperator {
   const OperatorFacts& facts;
   const at::RecordFunction& event;
-  Operator& outermost;
+  Instruction& outermost;
   bool is_outermost;
   bool uploads_constant;  ///< It copies to the GPU what every replay would copy.
 };
@@ -29,8 +29,8 @@ struct Step {
 class Probe {
  public:
   virtual ~Probe() = default;
-  virtual void before(const Step& step) = 0;
-  virtual void after(const Step& step) = 0;
+  virtual void before(const RunningOperator& op) = 0;
+  virtual void after(const RunningOperator& op) = 0;
   virtual void before_backward() = 0;
   /// The call has made another stream the current one.
   virtual void on_stream_change() = 0;
@@ -53,7 +53,7 @@ Reason idle_reason(const std::string& name);
 /// `footprint()` from the calling thread, while no backward pass runs.
 class Tracer : public c10::DebugInfoBase {
  public:
-  Tracer(Frontend* frontend, Probe* probe);
+  Tracer(Monitor* monitor, Probe* probe);
   /// The one that observes this thread.
   static Tracer* current();
   /// Whether this thread is inside a traced operator.
@@ -70,7 +70,7 @@ class Tracer : public c10::DebugInfoBase {
   void object(Reason reason, bool firm = true);
   [[nodiscard]] bool captures() const { return probe_ != nullptr; }
 
-  // What the frontend tells of work that is no operator. These are in tracer_launches.cpp.
+  // What the monitor tells of work that is no operator. These are in tracer_launches.cpp.
 
   /// Bracket a native function that launches kernels. An extension's has its name in `foreign`:
   /// it may do anything, and is trusted only if it adds to the capture.
@@ -99,13 +99,13 @@ class Tracer : public c10::DebugInfoBase {
   void note_view(const Context& context, const at::RecordFunction& event);
   void note_cast(const Context& context, const at::RecordFunction& event);
   void finish_operator(Context& context);
-  void note_addresses(Operator& record);
+  void note_addresses(Instruction& record);
   [[nodiscard]] uint32_t claimed() const;
   void note_births(const Context& context);
   void note_backward_node(const at::RecordFunction& event);
   std::string module();
 
-  Frontend* frontend_;
+  Monitor* monitor_;
   Probe* probe_;
   const std::string* region_;
   std::weak_ptr<Tracer> self_;

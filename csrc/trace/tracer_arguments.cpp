@@ -34,7 +34,7 @@ bool Tracer::is_constant_upload(const at::Tensor& target, const at::Tensor& sour
   const auto is_small = [](const c10::TensorImpl& tensor) {
     return is_plain(tensor) && extent_of(tensor).bytes() <= Footprint::kMaxGuardedBytes;
   };
-  return frontend_ != nullptr && frontend_->is_self_contained() && !foreign_cpu_data_ &&
+  return monitor_ != nullptr && monitor_->is_self_contained() && !foreign_cpu_data_ &&
          is_small(*source.unsafeGetTensorImpl()) && is_small(*target.unsafeGetTensorImpl()) &&
          target.is_non_overlapping_and_dense() &&
          allocations_.find(extent_of(*target.unsafeGetTensorImpl()).begin).bytes() > 0 &&

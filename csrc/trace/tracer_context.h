@@ -12,7 +12,7 @@ struct Tracer::Context : at::ObserverContext {
   const OperatorFacts* facts = nullptr;  ///< Null for a step of a backward pass.
   Context* outermost = nullptr;
   Context* interrupted = nullptr;
-  Operator record;
+  Instruction record;
   bool on_gpu = false;
   bool writes = false;
   bool foreign = false;  ///< It is an extension's, or has run one that is.
@@ -20,7 +20,7 @@ struct Tracer::Context : at::ObserverContext {
   bool given_leaf_input = false;  ///< One whose cast autocast would keep.
   bool uploads_constant = false;
   int prefilling = 0;        ///< How many operators that prefill are open, at any depth.
-  size_t functions_run = 0;  ///< The frontend's count at its start.
+  size_t functions_run = 0;  ///< The monitor's count at its start.
   at::Tensor subject;        ///< The first argument, where the end needs it.
   uint64_t sequence_number = at::sequence_number::peek();
   std::vector<WeakStorage> results;  ///< At any depth.

@@ -38,7 +38,7 @@ uint32_t Tracer::claimed() const {
 }
 
 void Tracer::claim_nodes(uint32_t end) {
-  Operator record;
+  Instruction record;
   {
     const std::lock_guard lock(mutex_);
     record.first_node = claimed();
@@ -64,7 +64,7 @@ void Tracer::claim_nodes(uint32_t end) {
 
 /// Whatever such a node points at, it may read and write. It may also find an address in memory,
 /// if the call has taken that address.
-void Tracer::note_addresses(Operator& record) {
+void Tracer::note_addresses(Instruction& record) {
   std::vector<uintptr_t> words;
   for (uint32_t node = record.first_node; node < record.end_node; ++node) {
     std::ranges::copy(probe_->addresses(node), std::back_inserter(words));
@@ -85,7 +85,7 @@ void Tracer::note_addresses(Operator& record) {
 
 void Tracer::note_address(const at::Tensor& tensor) {
   if (probe_ == nullptr || !tensor.is_cuda()) return;
-  static const Operator& kernel = *new Operator{.name = "a kernel outside any operator"};
+  static const Instruction& kernel = *new Instruction{.name = "a kernel outside any operator"};
   const std::lock_guard lock(mutex_);
   footprint_.use(tensor, false, &kernel);
   addressed_.push_back(extent_of(*tensor.unsafeGetTensorImpl()));

@@ -14,8 +14,7 @@ namespace cudagraph_ext::detail {
 class Tracing {
  public:
   /// `casts` is for a call that may need gradients; any other has `Uncached`.
-  explicit Tracing(Frontend* frontend, Probe* probe = nullptr,
-                   CastMode casts = CastMode::Untouched);
+  explicit Tracing(Monitor* monitor, Probe* probe = nullptr, CastMode casts = CastMode::Untouched);
   ~Tracing() { stop(); }
   Tracing(const Tracing&) = delete;
   Tracing& operator=(const Tracing&) = delete;

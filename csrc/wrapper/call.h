@@ -12,7 +12,7 @@
 
 #include "../compat/tensors.h"
 #include "../driver/transfer.h"
-#include "../trace/frontend.h"
+#include "../trace/monitor.h"
 #include "../trace/reason.h"
 #include "signature.h"
 
@@ -60,15 +60,15 @@ class Watch {
   virtual bool reads_gradients() { return false; }
 };
 
-/// A frontend that also notes what a replay would skip.
-class Follower : public Frontend {
+/// A monitor that also notes what a replay would skip.
+class EffectMonitor : public Monitor {
  public:
   /// Called before the followed code does something that a graph cannot hold.
   std::function<void(Reason)> on_objection;
 
   /// Stops following once the call has returned. It may still object.
   virtual void finish() {}
-  /// Whether any of the door's own code ran.
+  /// Whether any of the frontend's own code ran.
   [[nodiscard]] virtual bool ran_code() const { return true; }
   /// Names another tool that runs the call and that the wrapper must leave alone, if any does.
   [[nodiscard]] virtual const char* aside() const { return nullptr; }
@@ -87,7 +87,7 @@ class Follower : public Frontend {
   [[nodiscard]] virtual bool recomputes() const { return false; }
 };
 
-/// A result with its tensors taken out. Only the door that made it looks inside.
+/// A result with its tensors taken out. Only the frontend that made it looks inside.
 struct ResultShape {
   virtual ~ResultShape() = default;
 };
@@ -97,19 +97,19 @@ struct Result {
   Tensors tensors;
 };
 
-/// Thrown by a door that cannot take a value apart, and inside the engine.
+/// Thrown by a frontend that cannot take a value apart, and inside the engine.
 struct Refusal {
   Reason reason;
 };
 
-/// One call as a door (Python, TorchScript, a C++ callable) presents it to the engine. The door
-/// fills `signature` with the arguments' structure and plain values, and `inputs` with their
-/// tensors; the engine adds the rest. The result stays in the call.
+/// One call as a frontend (Python, TorchScript, a C++ callable) presents it to the engine. The
+/// frontend fills `signature` with the arguments' structure and plain values, and `inputs` with
+/// their tensors; the engine adds the rest. The result stays in the call.
 class Call {
  public:
   Signature signature;
   Tensors inputs;
-  const char* aside = nullptr;    ///< Why the wrapper must step aside, if the door knows.
+  const char* aside = nullptr;    ///< Why the wrapper must step aside, if the frontend knows.
   std::optional<Reason> refusal;  ///< Why the arguments could not be taken apart.
   /// Null unless the wrapper has disabled nodes; see `run_eagerly`.
   std::shared_ptr<const std::vector<Toggle>> toggles;
@@ -141,24 +141,24 @@ class Call {
   virtual Tensors peek_result() = 0;
 
   virtual std::shared_ptr<Watch> watch() = 0;
-  virtual std::unique_ptr<Follower> follow() = 0;
-  /// A follower that only names modules and launches, and learns nothing.
-  virtual std::unique_ptr<Follower> follow_names() { return follow(); }
+  virtual std::unique_ptr<EffectMonitor> make_monitor() = 0;
+  /// A monitor that only names modules and launches, and learns nothing.
+  virtual std::unique_ptr<EffectMonitor> make_name_monitor() { return make_monitor(); }
   /// Whether an exception asks the program to stop, and so must not lead to another try.
   virtual bool is_interrupt(const std::exception&) { return false; }
 
-  /// The same call, for use after this one has returned and on any thread. A door that gives none
-  /// has its calls with gradients run eagerly.
+  /// The same call, for use after this one has returned and on any thread. A frontend that gives
+  /// none has its calls with gradients run eagerly.
   virtual std::shared_ptr<Call> keep() { return nullptr; }
   /// The call that a watch is checked against; a backward pass gives its forward call.
-  virtual Call& door() { return *this; }
-  /// Which of a node's results a hook of this door's is on.
+  virtual Call& user_call() { return *this; }
+  /// Which of a node's results a hook of this frontend's is on.
   virtual std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook&) {
     return std::nullopt;
   }
-  /// Frees what only the door's garbage collector would.
+  /// Frees what only the frontend's garbage collector would.
   virtual void collect() {}
-  /// Runs `work`, which may block, without the door's interpreter lock.
+  /// Runs `work`, which may block, without the frontend's interpreter lock.
   virtual void unlocked(c10::function_ref<void()> work) { work(); }
   /// Tells the user of a fallback. The engine calls it once per cause.
   virtual void warn(const std::string& message) = 0;

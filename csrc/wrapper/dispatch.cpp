@@ -20,7 +20,7 @@ constexpr int64_t kMaxCountedWarmup = 16;  ///< Use counts fade, so an entry cou
 constexpr int64_t kCrowd = 64;
 constexpr int64_t kUsesInCrowd = 3;
 constexpr size_t kMaxPairs = 32;
-/// After this many new signatures in a row, a family is examined without waiting for a repeat.
+/// After this many new signatures in a row, a shape group is examined without waiting for a repeat.
 constexpr int kProbeStreak = 5;
 constexpr uint32_t kProbes = 2;
 /// What overlap may add to a graph's memory.
@@ -31,12 +31,12 @@ constexpr int64_t kOverlapBytes = int64_t{128} << 20;
 void Dispatch::run() {
   std::shared_ptr<const Variants> variants;
   {
-    const std::lock_guard lock(site_.mutex);
-    uses_ = site_.popularity.count(call_.signature.hash());
-    entry_ = site_.find(call_.signature);
+    const std::lock_guard lock(cache_.mutex);
+    uses_ = cache_.popularity.count(call_.signature.hash());
+    entry_ = cache_.find(call_.signature);
     if (entry_) variants = entry_->variants;
   }
-  if (!variants) return meet_stranger();
+  if (!variants) return run_uncached();
   if (replay(*variants)) return;
   variants.reset();
   miss();
@@ -47,17 +47,17 @@ bool Dispatch::replay(const Variants& variants) {
     Match match = variant.seen->watch->check(call_);
     if (match != Match::Holds) {
       differing_ = variant.seen->watch;
-    } else if (variant.program) {
-      match = variant.program->check(call_.inputs);
+    } else if (variant.captured) {
+      match = variant.captured->check(call_.inputs);
     }
     if (match == Match::Gone) stale_.push_back(variant);
     if (match != Match::Holds) continue;
-    if (!variant.program && !variant.seen->vetted &&
+    if (!variant.captured && !variant.seen->vetted &&
         (variant.seen->cannot_be_left() || call_.toggles)) {
       stale_.push_back(variant);  // It may have to be repeated, so it is observed once more.
       continue;
     }
-    if (!variant.program || variant.seen->tape_cause != nullptr ||
+    if (!variant.captured || variant.seen->tape_cause != nullptr ||
         (variant.pair && !variant.pair->try_take())) {
       busy_pairs_ += variant.pair ? 1 : 0;
       ready_ = variant.seen;
@@ -71,10 +71,10 @@ bool Dispatch::replay(const Variants& variants) {
       // The memory stays the caller's, and the next graph hands out copies.
       variant.seen->lends = false;
       ready_ = variant.seen;
-      if (ledger_->may_capture()) stale_.push_back(variant);
+      if (context_->may_capture()) stale_.push_back(variant);
       continue;
     }
-    const std::lock_guard lock(site_.mutex);
+    const std::lock_guard lock(cache_.mutex);
     entry_->idle_observations = 0;
     entry_->debt = std::max(0, entry_->debt - 1);
     return true;
@@ -83,8 +83,8 @@ bool Dispatch::replay(const Variants& variants) {
 }
 
 Gate::Inside Dispatch::enter_gate() {
-  Gate::Inside inside = site_.gate.try_enter();
-  if (!inside) call_.unlocked([&] { inside = site_.gate.enter(); });
+  Gate::Inside inside = cache_.gate.try_enter();
+  if (!inside) call_.unlocked([&] { inside = cache_.gate.enter(); });
   return inside;
 }
 
@@ -95,50 +95,52 @@ void Dispatch::run_call() {
 
 void Dispatch::launch(const Variant& variant) {
   const SkippingPause pause(call_.inputs);
-  const bool shares_streams = !variant.program->recording().side_streams.all().empty();
+  const bool shares_streams = !variant.captured->recording().side_streams.all().empty();
   const Gate::Inside inside = shares_streams ? enter_gate() : nullptr;
   const Tensors outputs =
-      variant.pair ? variant.pair->forward(call_) : variant.program->run(call_, call_.inputs);
+      variant.pair ? variant.pair->forward(call_) : variant.captured->run(call_, call_.inputs);
   replayed_ = true;
-  call_.set_result(*variant.program->shape, outputs);
+  call_.set_result(*variant.captured->shape, outputs);
 }
 
 /// The signature has no place in the cache.
-void Dispatch::meet_stranger() {
-  const GraphedOptions& options = ledger_->options;
-  std::unique_lock lock(site_.mutex);
-  Family& family = site_.family_of(call_.signature);
-  family.novel_streak = uses_ == 1 ? family.novel_streak + 1 : 0;
+void Dispatch::run_uncached() {
+  const GraphedOptions& options = context_->options;
+  std::unique_lock lock(cache_.mutex);
+  ShapeGroup& shape_group = cache_.shape_group_of(call_.signature);
+  shape_group.novel_streak = uses_ == 1 ? shape_group.novel_streak + 1 : 0;
   // A growing cache gives every call new shapes. Once some of them have been refused, the rest
   // go to their segments, unless one is used enough to deserve a try of its own.
-  if (!options.strict && !family.captured && family.refusals >= kProbes &&
-      uses_ <= 1U << std::min(2 * family.refusals, 16U)) {
+  if (!options.strict && !shape_group.captured && shape_group.refusals >= kProbes &&
+      uses_ <= 1U << std::min(2 * shape_group.refusals, 16U)) {
     lock.unlock();
     run_in_segments(call_);
     return;
   }
-  const bool probe = !options.strict && !family.captured && family.novel_streak >= kProbeStreak &&
-                     family.novel_streak < kProbeStreak + static_cast<int>(kProbes);
+  const bool probe = !options.strict && !shape_group.captured &&
+                     shape_group.novel_streak >= kProbeStreak &&
+                     shape_group.novel_streak < kProbeStreak + static_cast<int>(kProbes);
   // Among far more signatures than there are places, some come twice by mere chance.
-  site_.strangers += uses_ == 1 ? 1 : 0;
-  const bool crowded = std::cmp_greater(site_.strangers, std::max(kCrowd, 2 * options.max_graphs));
+  cache_.signatures_met += uses_ == 1 ? 1 : 0;
+  const bool crowded =
+      std::cmp_greater(cache_.signatures_met, std::max(kCrowd, 2 * options.max_graphs));
   const bool due =
       uses_ >= std::min(options.warmup, kMaxCountedWarmup) + (crowded ? kUsesInCrowd : 0);
-  if (due && ledger_->may_capture()) {
-    entry_ = site_.admit(call_.signature, options.max_graphs, dropped_);
+  if (due && context_->may_capture()) {
+    entry_ = cache_.admit(call_.signature, options.max_graphs, dropped_);
     if (entry_) entry_->eager_calls = uses_ - 1;
   }
   lock.unlock();
   if (entry_) return miss();
-  if (!ledger_->may_capture()) return run_call();
-  if (due) ledger_->note("The cache is full (max_graphs), so rarer signatures run eagerly.");
+  if (!context_->may_capture()) return run_call();
+  if (due) context_->note("The cache is full (max_graphs), so rarer signatures run eagerly.");
   probe ? observe_call(true) : run_plainly();
 }
 
 /// The signature has a place, but no graph for this call.
 void Dispatch::miss() {
-  std::unique_lock lock(site_.mutex);
-  Site::remove(
+  std::unique_lock lock(cache_.mutex);
+  CallCache::remove(
       *entry_, [&](auto& v) { return std::ranges::find(stale_, v) != stale_.end(); }, dropped_);
   const auto fallback = entry_->fallback;
   const bool resting = fallback && entry_->rests();
@@ -147,10 +149,10 @@ void Dispatch::miss() {
   dropped_.clear();
   if (resting) return run_call();
   if (fallback && keeps_falling_back(*fallback)) return fall_back(*fallback);
-  if (!ledger_->may_capture()) return run_call();
+  if (!context_->may_capture()) return run_call();
   if (ready_ && ready_->tape_cause != nullptr) {
-    ledger_->explain(call_, {site_.module, ready_->tape_cause.load(), "",
-                             "Wrap the whole step, with its backward passes."});
+    context_->explain(call_, {cache_.module, ready_->tape_cause.load(), "",
+                              "Wrap the whole step, with its backward passes."});
     return run_call();
   }
   if (ready_) return busy_pairs_ < kMaxPairs ? capture(ready_) : run_call();
@@ -159,7 +161,7 @@ void Dispatch::miss() {
   const int64_t earlier = entry_->eager_calls++;
   const bool storm = entry_->idle_observations >= kMaxIdleObservations || entry_->debt >= kMaxDebt;
   lock.unlock();
-  if (earlier + 1 < ledger_->options.warmup) return run_plainly();
+  if (earlier + 1 < context_->options.warmup) return run_plainly();
   if (!storm) return observe_call(earlier > 0);
 
   Reason reason = differing_ ? differing_->difference()
@@ -174,8 +176,8 @@ void Dispatch::miss() {
 }
 
 bool Dispatch::keeps_falling_back(const Fallback& fallback) {
-  if (!ledger_->may_capture() || fallback.kind == Fallback::Kind::TooSmall) return true;
-  std::unique_lock lock(site_.mutex);
+  if (!context_->may_capture() || fallback.kind == Fallback::Kind::TooSmall) return true;
+  std::unique_lock lock(cache_.mutex);
   const bool looks = fallback.watch && entry_->looks();
   lock.unlock();
   const bool changed = looks && fallback.watch->check(call_) != Match::Holds;
@@ -189,54 +191,54 @@ bool Dispatch::keeps_falling_back(const Fallback& fallback) {
 }
 
 void Dispatch::fall_back(const Fallback& fallback) {
-  if (fallback.reason) ledger_->raise_if_strict(*fallback.reason);
+  if (fallback.reason) context_->raise_if_strict(*fallback.reason);
   if (fallback.kind != Fallback::Kind::Segments) return run_call();
-  if (run_in_segments(call_) || site_.segment) return;
-  const std::lock_guard lock(site_.mutex);
+  if (run_in_segments(call_) || cache_.segment) return;
+  const std::lock_guard lock(cache_.mutex);
   entry_->rest = calls_between_looks(entry_->fallback_calls);
 }
 
 void Dispatch::refuse(Fallback fallback) {
-  if (fallback.reason && fallback.reason->module.empty()) fallback.reason->module = site_.module;
+  if (fallback.reason && fallback.reason->module.empty()) fallback.reason->module = cache_.module;
   const auto shared = std::make_shared<const Fallback>(std::move(fallback));
   std::shared_ptr<const Fallback> previous;
   {
-    const std::lock_guard lock(site_.mutex);
-    Family& family = site_.family_of(call_.signature);
-    if (shared->kind == Fallback::Kind::Segments) ++family.refusals;
-    if (shared->kind == Fallback::Kind::TooSmall && site_.replays == 0) site_.too_small = true;
+    const std::lock_guard lock(cache_.mutex);
+    ShapeGroup& shape_group = cache_.shape_group_of(call_.signature);
+    if (shared->kind == Fallback::Kind::Segments) ++shape_group.refusals;
+    if (shared->kind == Fallback::Kind::TooSmall && cache_.replays == 0) cache_.too_small = true;
     if (entry_) {
       previous = std::exchange(entry_->fallback, shared);
       entry_->fallback_calls = entry_->rest = entry_->next_look = 0;
-      entry_->calls_until_retry = (site_.segment || shared->watch ? kFirstRareRetry : kFirstRetry)
+      entry_->calls_until_retry = (cache_.segment || shared->watch ? kFirstRareRetry : kFirstRetry)
                                   << std::min(2 * entry_->fallbacks++, 16);
-      Site::remove(
-          *entry_, [](const Variant& variant) { return !variant.program; }, dropped_);
+      CallCache::remove(
+          *entry_, [](const Variant& variant) { return !variant.captured; }, dropped_);
     }
   }
-  if (!shared->note.empty()) ledger_->note(shared->note);
-  if (shared->reason) ledger_->explain(call_, *shared->reason);
+  if (!shared->note.empty()) context_->note(shared->note);
+  if (shared->reason) context_->explain(call_, *shared->reason);
 }
 
 /// The first call is followed, so that the next one's state can be watched from its start.
 void Dispatch::run_plainly() {
-  std::unique_lock lock(site_.mutex);
-  const bool first = !std::exchange(site_.followed, true);
+  std::unique_lock lock(cache_.mutex);
+  const bool first = !std::exchange(cache_.followed, true);
   lock.unlock();
   const Gate::Inside inside = enter_gate();
-  const std::unique_ptr<Follower> follower = first ? call_.follow() : nullptr;
-  run_eagerly(call_, follower.get());
-  if (follower) follower->finish();
+  const std::unique_ptr<EffectMonitor> monitor = first ? call_.make_monitor() : nullptr;
+  run_eagerly(call_, monitor.get());
+  if (monitor) monitor->finish();
 }
 
 void Dispatch::observe_call(bool warm) {
   drop_dead_variants();
   Gate::Inside inside = enter_gate();
-  Verdict verdict = observe(call_, {site_.segment, warm});
+  Verdict verdict = observe(call_, {cache_.segment, warm});
   inside.reset();
   {
-    const std::lock_guard lock(site_.mutex);
-    site_.followed = true;
+    const std::lock_guard lock(cache_.mutex);
+    cache_.followed = true;
     const auto* unsettled = std::get_if<Unsettled>(&verdict);
     if (entry_ && (unsettled == nullptr || !unsettled->warming_up)) {
       ++entry_->idle_observations;
@@ -246,12 +248,12 @@ void Dispatch::observe_call(bool warm) {
     if (entry_ && seen != nullptr) {
       // With no place to spare, a new state of the signature takes that of its oldest.
       if (!entry_->variants->empty() &&
-          site_.size() >= static_cast<size_t>(ledger_->options.max_graphs)) {
+          cache_.size() >= static_cast<size_t>(context_->options.max_graphs)) {
         const auto oldest = entry_->variants->front().seen;
-        Site::remove(
+        CallCache::remove(
             *entry_, [&](const Variant& v) { return v.seen == oldest; }, dropped_);
       }
-      Site::add(*entry_, {*seen, nullptr, nullptr});
+      CallCache::add(*entry_, {*seen, nullptr, nullptr});
     }
   }
   dropped_.clear();
@@ -262,19 +264,19 @@ void Dispatch::observe_call(bool warm) {
 void Dispatch::drop_dead_variants() {
   Variants dead;
   {
-    const std::lock_guard lock(site_.mutex);
-    for (const auto& [_, entry] : site_.entries) {
+    const std::lock_guard lock(cache_.mutex);
+    for (const auto& [_, entry] : cache_.entries) {
       dead.insert(dead.end(), entry->variants->begin(), entry->variants->end());
     }
   }
   std::erase_if(dead, [](const Variant& variant) {
-    return !variant.seen->watch->expired() && (!variant.program || variant.program->alive());
+    return !variant.seen->watch->expired() && (!variant.captured || variant.captured->alive());
   });
   if (dead.empty()) return;
   {
-    const std::lock_guard lock(site_.mutex);
-    for (const auto& [_, entry] : site_.entries) {
-      Site::remove(
+    const std::lock_guard lock(cache_.mutex);
+    for (const auto& [_, entry] : cache_.entries) {
+      CallCache::remove(
           *entry, [&](auto& v) { return std::ranges::find(dead, v) != dead.end(); }, dropped_);
     }
   }
@@ -284,22 +286,22 @@ void Dispatch::drop_dead_variants() {
 
 std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
   const c10::cuda::CUDAGuard device(seen.device);
-  std::unique_lock lock(site_.mutex);
-  const bool proven = site_.family_of(call_.signature).captured;
+  std::unique_lock lock(cache_.mutex);
+  const bool proven = cache_.shape_group_of(call_.signature).captured;
   lock.unlock();
   const bool alone =
       seen.needs_tape || seen.leaves_alive || seen.foreign || (seen.may_leave && !proven);
   RecorderSettings settings;
-  settings.module = site_.module;
-  settings.pool = alone ? nullptr : ledger_->shared_pool(seen.device);
+  settings.module = cache_.module;
+  settings.pool = alone ? nullptr : context_->shared_pool(seen.device);
   const int64_t growth = std::max<int64_t>(
       0, static_cast<int64_t>(seen.bytes - (settings.pool ? settings.pool->bytes() : 0)));
-  const int64_t room = ledger_->room() - growth;
+  const int64_t room = context_->room() - growth;
   if (room < 0) {
     lock.lock();
-    site_.displace(call_.signature, true, dropped_);
+    cache_.displace(call_.signature, true, dropped_);
     lock.unlock();
-    ledger_->note("Graph memory is at its limit (max_memory), so rarer signatures run eagerly.");
+    context_->note("Graph memory is at its limit (max_memory), so rarer signatures run eagerly.");
     return std::nullopt;
   }
   size_t free = 0;
@@ -309,7 +311,7 @@ std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
   if (static_cast<int64_t>(free) < 2 * growth + kOverlapBytes) {
     c10::cuda::CUDACachingAllocator::emptyCache();
   }
-  settings.for_overlap = ledger_->options.optimize && room >= kOverlapBytes;
+  settings.for_overlap = context_->options.optimize && room >= kOverlapBytes;
   settings.lends = seen.lends && !settings.pool;
   if (!settings.pool) settings.pool = Pool::make_private(seen.device);
   return settings;
@@ -328,7 +330,7 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   std::optional<RecorderSettings> settings = turn ? find_memory(*seen) : std::nullopt;
   if (settings) {
     call_.unlocked([&] {
-      if ((seen->exclusive && !turn->try_close(site_.gate)) || !turn->try_close(device_gate())) {
+      if ((seen->exclusive && !turn->try_close(cache_.gate)) || !turn->try_close(device_gate())) {
         turn->open_gates();
         settings.reset();
       }
@@ -339,26 +341,26 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
     dropped_.clear();
     return run_call();
   }
-  Recorded recorded = record(call_, *seen, *ledger_, *std::move(turn), *settings);
+  Recorded recorded = record(call_, *seen, *context_, *std::move(turn), *settings);
   const std::optional<Reason> reason = recorded.reason;
   const bool once = recorded.once;
   const bool made = recorded.made;
-  Variant variant{seen, recorded.program, nullptr};
+  Variant variant{seen, recorded.captured, nullptr};
   if (recorded.tape) {
-    variant.pair = std::make_shared<Pair>(std::move(recorded), *settings, seen, ledger_, kept);
+    variant.pair = std::make_shared<Pair>(std::move(recorded), *settings, seen, context_, kept);
   }
   if (!made) {
     launch(variant);
-  } else if (variant.program) {
+  } else if (variant.captured) {
     replayed_ = true;  // In its trial.
     if (variant.pair) variant.pair->release();
   }
   if (reason) {
     refuse({Fallback::Kind::Segments, reason, {}, {}});
-    ledger_->raise_if_strict(*reason);
+    context_->raise_if_strict(*reason);
   } else if (once) {
-    const std::lock_guard lock(site_.mutex);
-    Site::remove(
+    const std::lock_guard lock(cache_.mutex);
+    CallCache::remove(
         *entry_, [&](const Variant& v) { return v.seen == seen; }, dropped_);
   } else {
     keep(variant, settings->pool);
@@ -367,25 +369,25 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
 
 void Dispatch::keep(const Variant& variant, const std::shared_ptr<Pool>& pool) {
   const c10::cuda::CUDAGuard device(pool->device());
-  if (ledger_->room() < 0) {
+  if (context_->room() < 0) {
     // A pool never shrinks, so the graphs that share it must go too.
     variant.seen->bytes = pool->bytes();
     pool->retire();
     return drop_dead_variants();
   }
-  if (!variant.pair && variant.program->outputs.loan() == nullptr) ledger_->share(pool);
+  if (!variant.pair && variant.captured->outputs.loan() == nullptr) context_->share(pool);
   {
-    const std::lock_guard lock(site_.mutex);
-    Site::remove(
-        *entry_, [&](auto& v) { return v.seen == variant.seen && !v.program; }, dropped_);
-    Site::add(*entry_, variant);
+    const std::lock_guard lock(cache_.mutex);
+    CallCache::remove(
+        *entry_, [&](auto& v) { return v.seen == variant.seen && !v.captured; }, dropped_);
+    CallCache::add(*entry_, variant);
     entry_->eager_calls = 0;
-    site_.family_of(call_.signature).captured = true;
+    cache_.shape_group_of(call_.signature).captured = true;
   }
-  for (const auto& [filter, _] : ledger_->options.attributes) {
-    if (site_.segment || !variant.program->graph->nodes(filter).empty()) continue;
-    ledger_->explain(call_, because("has no node for the attribute filter " + filter.str(),
-                                    "cg.graphs(wrapper)[0].nodes() lists the names."));
+  for (const auto& [filter, _] : context_->options.attributes) {
+    if (cache_.segment || !variant.captured->graph->nodes(filter).empty()) continue;
+    context_->explain(call_, because("has no node for the attribute filter " + filter.str(),
+                                     "cg.graphs(wrapper)[0].nodes() lists the names."));
   }
 }
 

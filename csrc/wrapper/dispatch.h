@@ -2,20 +2,20 @@
 
 #include <memory>
 
-#include "ledger.h"
-#include "site.h"
+#include "call_cache.h"
+#include "context.h"
 
 namespace cudagraph_ext::detail {
 
 /// Takes one call, whose signature is complete, to a replay, a capture, an observation, its
-/// segments or a plain run. The user's code and the door's never run under the site's lock.
+/// segments or a plain run. The user's code and the frontend's never run under the cache's lock.
 class Dispatch {
  public:
-  Dispatch(const std::shared_ptr<Ledger>& ledger, Site& site, Call& call)
-      : ledger_(ledger), site_(site), call_(call) {}
+  Dispatch(const std::shared_ptr<WrapperContext>& context, CallCache& cache, Call& call)
+      : context_(context), cache_(cache), call_(call) {}
 
   void run();
-  /// Whether it launched a graph of this site's.
+  /// Whether it launched a graph of this cache's.
   [[nodiscard]] bool replayed() const { return replayed_; }
 
  private:
@@ -24,7 +24,7 @@ class Dispatch {
   void run_call();
   void launch(const Variant& variant);
   void miss();
-  void meet_stranger();
+  void run_uncached();
   bool keeps_falling_back(const Fallback& fallback);
   void fall_back(const Fallback& fallback);
   void refuse(Fallback fallback);
@@ -35,8 +35,8 @@ class Dispatch {
   std::optional<RecorderSettings> find_memory(const Observation& seen);
   void keep(const Variant& variant, const std::shared_ptr<Pool>& pool);
 
-  const std::shared_ptr<Ledger>& ledger_;
-  Site& site_;
+  const std::shared_ptr<WrapperContext>& context_;
+  CallCache& cache_;
   Call& call_;
   std::shared_ptr<Entry> entry_;
   uint32_t uses_ = 0;

@@ -57,10 +57,10 @@ bool overlap_under_autograd(at::TensorList result) {
   });
 }
 
-bool reuses_weights(const Observation& seen, const std::vector<Operator>& operators) {
+bool reuses_weights(const Observation& seen, const std::vector<Instruction>& operators) {
   std::unordered_map<uintptr_t, int> uses;
   for (const WeakTensor& leaf : seen.leaves) uses[extent_of(*leaf._unsafe_get_target()).begin] = 0;
-  for (const Operator& record : operators) {
+  for (const Instruction& record : operators) {
     uintptr_t last = 0;
     for (const Access& access : record.accesses) {
       const auto weight = uses.find(access.begin);
@@ -87,8 +87,8 @@ std::optional<Reason> audit_outside(const Outside& outside) {
   return std::nullopt;
 }
 
-std::optional<Reason> audit_result(at::TensorList result, Tracer& tracer, const Follower& follower,
-                                   Observation& seen) {
+std::optional<Reason> audit_result(at::TensorList result, Tracer& tracer,
+                                   const EffectMonitor& monitor, Observation& seen) {
   for (const at::Tensor& tensor : result) {
     if (!tensor.defined()) continue;
     if (!is_replayable(tensor)) {
@@ -99,7 +99,7 @@ std::optional<Reason> audit_result(at::TensorList result, Tracer& tracer, const 
                        !leads_to(tensor, tracer.trace().spent_nodes);
     tracer.allocations().forget(address(storage_data(tensor.storage())));
   }
-  if (seen.needs_tape && (tracer.trace().ran_backward || follower.recomputes())) {
+  if (seen.needs_tape && (tracer.trace().ran_backward || monitor.recomputes())) {
     return because("runs a backward pass or a checkpoint, and leaves more of one to its caller",
                    "Wrap the whole step, with its last backward pass.");
   }
@@ -234,12 +234,12 @@ Verdict observe(Call& call, ObservationSettings settings) {
   const Inputs inputs(call.inputs);
   const Modes modes = Modes::current();
   const auto stream = current_stream(call);
-  const std::unique_ptr<Follower> follower = call.follow();
+  const std::unique_ptr<EffectMonitor> monitor = call.make_monitor();
   std::optional<Tracing> tracing;
   try {
-    tracing.emplace(follower.get());
+    tracing.emplace(monitor.get());
   } catch (const c10::Error&) {
-    follower->finish();
+    monitor->finish();
     run_eagerly(call);
     return Fallback{
         Fallback::Kind::Eager,
@@ -251,16 +251,15 @@ Verdict observe(Call& call, ObservationSettings settings) {
   Tracer& tracer = **tracing;
   for (const Extent extent : inputs.extents(call.inputs)) tracer.footprint().declare(extent);
   tracer.footprint().declare_inputs(call.inputs);
-  follower->on_objection = [&](Reason reason) { tracer.object(std::move(reason)); };
-  run_eagerly(call, follower.get());
-  follower->finish();
+  monitor->on_objection = [&](Reason reason) { tracer.object(std::move(reason)); };
+  run_eagerly(call, monitor.get());
+  monitor->finish();
   tracing->stop();
 
   const Trace& trace = tracer.trace();
-  if (follower->aside() != nullptr)
-    return Fallback{Fallback::Kind::Eager, {}, follower->aside(), {}};
-  if (follower->disturbed()) return Unsettled{};
-  if (follower->left_out_work()) return Unsettled{true};
+  if (monitor->aside() != nullptr) return Fallback{Fallback::Kind::Eager, {}, monitor->aside(), {}};
+  if (monitor->disturbed()) return Unsettled{};
+  if (monitor->left_out_work()) return Unsettled{true};
   const auto device = device_of(call, tracer);
   if (!device) {
     return Fallback{settings.segment ? Fallback::Kind::TooSmall : Fallback::Kind::Eager,
@@ -271,17 +270,17 @@ Verdict observe(Call& call, ObservationSettings settings) {
   if (trace.several_devices && !current_options().enable_multi_device) {
     return Fallback{Fallback::Kind::Eager, several_devices_reason(), {}, {}};
   }
-  const bool changed = before->check(call.door()) != Match::Holds;
+  const bool changed = before->check(call.user_call()) != Match::Holds;
   auto seen = std::make_shared<Observation>();
-  seen->watch = follower->found_new_code() ? call.watch() : before;
+  seen->watch = monitor->found_new_code() ? call.watch() : before;
   if (seen->watch->warming_up()) return Unsettled{true};
   // A first call fills caches and loads libraries, as no later one does.
-  if ((changed || (trace.objection && follower->found_new_code())) && !settings.warm) {
+  if ((changed || (trace.objection && monitor->found_new_code())) && !settings.warm) {
     return Unsettled{};
   }
 
   // A call that asks whether it is captured may not move data when it is.
-  seen->asked_if_capturing = follower->asked_if_capturing();
+  seen->asked_if_capturing = monitor->asked_if_capturing();
   seen->may_leave = trace.objection && !trace.firm_objection && seen->asked_if_capturing;
   std::optional<Reason> reason = seen->watch->objection();
   if (!reason) reason = audit_inputs(call.inputs, *seen->watch);
@@ -298,7 +297,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   } catch (const Refusal& refusal) {
     reason = refusal.reason;
   }
-  if (!reason) reason = audit_result(result, tracer, *follower, *seen);
+  if (!reason) reason = audit_result(result, tracer, *monitor, *seen);
   if (reason) {
     return Fallback{Fallback::Kind::Segments, reason, {}, changed ? nullptr : seen->watch};
   }
@@ -309,9 +308,9 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->constants = trace.constants;
   seen->device = *device;
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
-  seen->foreign = trace.foreign || follower->is_native();
+  seen->foreign = trace.foreign || monitor->is_native();
   seen->holds_input = holds_input(*seen->watch, call.inputs);
-  seen->vetted = !follower->found_new_code();
+  seen->vetted = !monitor->found_new_code();
   seen->exclusive = trace.ran_backward || !trace.streams.empty();
   learn_outside(*seen, tracer.footprint().outside(), trace);
   if (seen->needs_tape) {

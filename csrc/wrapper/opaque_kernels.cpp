@@ -20,7 +20,7 @@ bool uses_unknown_memory(Tracer& tracer, bool only_if_seen_launched) {
 
 bool is_opaque(const Recording& recording) {
   size_t understood = 0;
-  for (const Operator& record : recording.operators) {
+  for (const Instruction& record : recording.operators) {
     if (record.understood) understood += record.end_node - record.first_node;
   }
   return understood != recording.nodes.size();

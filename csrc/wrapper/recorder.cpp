@@ -33,10 +33,10 @@ void copy_now(const Copies& copies) {
 
 class Recorder {
  public:
-  Recorder(Call& call, const Observation& seen, Ledger& ledger, RecorderSettings settings)
+  Recorder(Call& call, const Observation& seen, WrapperContext& context, RecorderSettings settings)
       : call_(call),
         seen_(seen),
-        ledger_(ledger),
+        context_(context),
         settings_(std::move(settings)),
         backward_(settings_.forward_modules != nullptr),
         inputs_(call.inputs) {}
@@ -50,9 +50,9 @@ class Recorder {
     const InputState before(staged_);
     try {
       call_.run_with(staged_);
-      follower_->finish();
+      monitor_->finish();
     } catch (const std::exception& error) {
-      follower_->finish();
+      monitor_->finish();
       if (!is_capture_fault(error) && leave()) throw;
       if (!call_.is_interrupt(error)) {
         return repeat(objection().value_or(uncapturable(first_line(error))));
@@ -60,7 +60,7 @@ class Recorder {
       discard();
       throw;
     }
-    out_.ran_code = follower_->ran_code();
+    out_.ran_code = monitor_->ran_code();
     try {
       if (auto reason = inspect(before)) throw Refusal{*std::move(reason)};
       // It may have told the stand-ins from the real inputs. Nothing that is watched has changed,
@@ -72,7 +72,7 @@ class Recorder {
       // where nobody can tell.
       const bool unnoticed = !backward_ && !objection() && !capture_->left() &&
                              !call_.changed_arguments() &&
-                             seen_.watch->check(call_.door()) == Match::Holds && seen_.vetted;
+                             seen_.watch->check(call_.user_call()) == Match::Holds && seen_.vetted;
       if (unnoticed || !leave()) return repeat(refusal.reason);
       if (c10::GradMode::is_enabled()) settings_.pool->keep_stream();
       return {nullptr, {}, {}, refusal.reason};
@@ -90,7 +90,7 @@ class Recorder {
     if (seen_.foreign)
       trial_.emplace(call_, seen_, backward_ ? *settings_.forward_births : Births());
     if (seen_.needs_tape) hold_leaf_nodes();
-    follower_ = call_.follow();
+    monitor_ = call_.make_monitor();
     CaptureSettings settings;
     settings.pool = settings_.pool;
     settings.mode = CaptureMode::RELAXED;
@@ -108,8 +108,8 @@ class Recorder {
                                                               : CastMode::Uncached;
     settings.scratch = trial_ ? &trial_->scratch : nullptr;
     settings.reaches_leaves = !backward_;
-    call_.unlocked([&] { capture_.emplace(std::move(turn), settings, follower_.get()); });
-    follower_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
+    call_.unlocked([&] { capture_.emplace(std::move(turn), settings, monitor_.get()); });
+    monitor_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
     tracer().on_backward_node = settings_.on_backward_node;
     if (backward_) tracer().trace().modules = *settings_.forward_modules;
     for (const at::Tensor& tensor : watched) {
@@ -141,7 +141,7 @@ class Recorder {
 
   /// Whether what was recorded so far is sure to be the start of the eager call.
   bool may_leave() {
-    return !seen_.cannot_be_left() && !follower_->asked_if_capturing() && !call_.toggles;
+    return !seen_.cannot_be_left() && !monitor_->asked_if_capturing() && !call_.toggles;
   }
 
   /// Whether the eager call would not have raised this. Memory that torch has cached is of no use
@@ -150,7 +150,7 @@ class Recorder {
     if (capture_->left()) return false;
     const bool out_of_memory = first_line(error).find("out of memory") != std::string::npos;
     return blames_capture(error.what()) ||
-           (out_of_memory && seen_.watch->check(call_.door()) == Match::Holds);
+           (out_of_memory && seen_.watch->check(call_.user_call()) == Match::Holds);
   }
 
   /// Launches what was recorded, for this call alone, and hands changed inputs back.
@@ -168,7 +168,7 @@ class Recorder {
 
   /// Nothing that was recorded has run. Leaves all as it was before the call.
   void discard() {
-    if (follower_) follower_->finish();
+    if (monitor_) monitor_->finish();
     staged_.clear();
     backup_storage_.clear();
     out_ = {};
@@ -190,7 +190,7 @@ class Recorder {
 
   std::optional<Reason> inspect(const InputState& before) {
     if (auto reason = objection()) return reason;
-    if (seen_.watch->check(call_.door()) != Match::Holds) return changed_state(*seen_.watch);
+    if (seen_.watch->check(call_.user_call()) != Match::Holds) return changed_state(*seen_.watch);
     if (auto reason = audit(call_, staged_, before, tracer())) return reason;
     if (!tracer().footprint().outside().holds()) {
       return because("changes the storage or requires_grad of a tensor that it holds",
@@ -211,13 +211,12 @@ class Recorder {
     }
     const bool same = !seen_.fingerprint || *seen_.fingerprint == tracer().trace().fingerprint;
     if (!same && seen_.asked_if_capturing) {
-      ledger_.note(
+      context_.note(
           "The call asks whether it is being captured and then takes another path. "
           "Replays give that path's results.");
     }
     strayed_ = !same && !seen_.asked_if_capturing;
-    out_.once =
-        follower_->disturbed() || (!seen_.asked_if_capturing && follower_->found_new_code());
+    out_.once = monitor_->disturbed() || (!seen_.asked_if_capturing && monitor_->found_new_code());
     return std::nullopt;
   }
 
@@ -233,34 +232,34 @@ class Recorder {
     }
     const bool lends = settings_.lends && !out_.once;
     const size_t first_lent = !lends ? tensors.size() : backward_ ? 0 : result_count;
-    auto program = std::make_shared<Program>(
+    auto captured = std::make_shared<CapturedCall>(
         inputs_, Outputs(tensors, first_lent, staged_, inputs_, tracer(), backward_));
     std::vector<size_t> differentiable;
     for (size_t i = 0; i < tensors.size(); ++i) {
       const at::Tensor& tensor = tensors[i];
-      if (!tensor.defined() || !tensor.requires_grad() || program->outputs.is_passed_through(i)) {
+      if (!tensor.defined() || !tensor.requires_grad() || captured->outputs.is_passed_through(i)) {
         continue;
       }
-      if (!program->outputs.is_new(i) || i >= result_count || tensor.is_leaf()) {
+      if (!captured->outputs.is_new(i) || i >= result_count || tensor.is_leaf()) {
         throw Refusal{because("returns a view of an input or a parameter that requires gradients",
                               "Take the view outside the call, or return a clone.")};
       }
-      (leads_to(tensor, tracer().trace().spent_nodes) ? program->spent : differentiable)
+      (leads_to(tensor, tracer().trace().spent_nodes) ? captured->spent : differentiable)
           .push_back(i);
     }
     if (!differentiable.empty()) {
       out_.tape.emplace(tensors, std::move(differentiable), staged_, tracer().footprint().outside(),
                         first_sequence_number_, tracer().trace().casts);
     }
-    program->result_count = result_count;
-    program->rnn_dropout = tracer().trace().rnn_dropout;
-    if (tracer().trace().fft_plans > 0) program->fft_plan_losses = fft_plan_losses();
-    program->inner_toggles = tracer().trace().inner_toggles;
-    out_.program = std::move(program);
+    captured->result_count = result_count;
+    captured->rnn_dropout = tracer().trace().rnn_dropout;
+    if (tracer().trace().fft_plans > 0) captured->fft_plan_losses = fft_plan_losses();
+    captured->inner_toggles = tracer().trace().inner_toggles;
+    out_.captured = std::move(captured);
   }
 
   Recorded conclude() {
-    Program& program = *out_.program;
+    CapturedCall& captured = *out_.captured;
     std::shared_ptr<Recording> recording;
     try {
       recording.reset(new Recording(capture_->finish()), [](const Recording* done) {
@@ -269,21 +268,21 @@ class Recorder {
     } catch (const CaptureError& error) {
       return repeat(uncapturable(first_line(error)));
     }
-    program.inputs.settle(staged_, tracer().footprint(), is_opaque(*recording));
-    recording->results = program.outputs.reads();
+    captured.inputs.settle(staged_, tracer().footprint(), is_opaque(*recording));
+    recording->results = captured.outputs.reads();
     recording->backward = backward_;
     // What such a callable keeps to itself could not be put back.
-    if (follower_->is_native() && uses_unknown_memory(tracer(), false)) trial_.reset();
+    if (monitor_->is_native() && uses_unknown_memory(tracer(), false)) trial_.reset();
     tracer().trace().casts.reset();
     if (out_.tape) out_.tape->cut(staged_);
     // A tape shows its own versions while it runs, so their difference says nothing.
-    if (!backward_) program.version_bumps = take_back_versions(recording->outside);
-    program.learn_writes(*recording);
-    if (program.entangled(call_.inputs)) {
+    if (!backward_) captured.version_bumps = take_back_versions(recording->outside);
+    captured.learn_writes(*recording);
+    if (captured.entangled(call_.inputs)) {
       return repeat(because("is given a tensor that it also holds, and changes it in place",
                             "Pass a clone, or use the tensor through one name only."));
     }
-    program.shape = call_.take_result(*seen_.watch).shape;
+    captured.shape = call_.take_result(*seen_.watch).shape;
     gradients_.rewind();
     staged_.clear();
     if (out_.tape) {
@@ -297,23 +296,23 @@ class Recorder {
     out_.births = std::move(tracer().trace().births);
     capture_.reset();
 
-    program.backups = std::move(backups_);
-    program.backup_storage = std::move(backup_storage_);
+    captured.backups = std::move(backups_);
+    captured.backup_storage = std::move(backup_storage_);
     try {
-      adopt(program, std::move(recording));
+      adopt(captured, std::move(recording));
     } catch (const std::invalid_argument&) {
       throw;
     } catch (const std::exception& error) {
       gradients_ = {};
       return repeat(uncapturable(first_line(error)));
     }
-    program.gradients = std::exchange(gradients_, {});
-    return hand_over(program);
+    captured.gradients = std::exchange(gradients_, {});
+    return hand_over(captured);
   }
 
-  Recorded hand_over(Program& program) {
+  Recorded hand_over(CapturedCall& captured) {
     out_.made = trial_.has_value();
-    if (trial_ && !trial_->passes(program)) {
+    if (trial_ && !trial_->passes(captured)) {
       const Reason reason = because(
           "gives another result as a graph, as it does if an extension launches a kernel on a "
           "stream of its own",
@@ -324,13 +323,13 @@ class Recorder {
       trial_->undo();
       out_.made = false;
     }
-    call_.unlocked([&] { ledger_.rules->attach(program.graph); });
-    if (!out_.once && !out_.reason) ledger_.enter(settings_.module, program.graph);
+    call_.unlocked([&] { context_.rules->attach(captured.graph); });
+    if (!out_.once && !out_.reason) context_.enter(settings_.module, captured.graph);
     return std::move(out_);
   }
 
   bool leaks() {
-    Loan* loan = out_.program->outputs.loan();
+    Loan* loan = out_.captured->outputs.loan();
     const auto alive = [&] {
       return tracer().allocations().live_count() > backup_storage_.size() ||
              (loan != nullptr && !loan->is_over(settings_.pool->stream()));
@@ -339,33 +338,33 @@ class Recorder {
     return alive();
   }
 
-  void adopt(Program& program, std::shared_ptr<const Recording> recording) {
+  void adopt(CapturedCall& captured, std::shared_ptr<const Recording> recording) {
     const c10::cuda::CUDAGuard device(settings_.pool->device());
-    Copies gather(program.backups.begin(), program.backups.end());
+    Copies gather(captured.backups.begin(), captured.backups.end());
     gather.append(call_.refills.begin(), call_.refills.end());
     Copies scatter;
-    program.inputs.gather(call_.inputs, gather);
-    program.inputs.scatter(call_.inputs, scatter);
-    const auto placeholders = program.outputs.allocate(scatter);
-    const std::string name = ledger_.name() +
+    captured.inputs.gather(call_.inputs, gather);
+    captured.inputs.scatter(call_.inputs, scatter);
+    const auto placeholders = captured.outputs.allocate(scatter);
+    const std::string name = context_.name() +
                              (settings_.module.empty() ? "" : "." + settings_.module) +
                              (backward_ ? ".backward" : "");
     const bool kept = !out_.once && !out_.reason;
     call_.unlocked([&] {
-      program.graph = Engine::adopt(name, std::move(recording), gather, scatter,
-                                    kept && ledger_.options.optimize, ledger_.rules);
+      captured.graph = Engine::adopt(name, std::move(recording), gather, scatter,
+                                     kept && context_.options.optimize, context_.rules);
     });
   }
 
   Call& call_;
   const Observation& seen_;
-  Ledger& ledger_;
+  WrapperContext& context_;
   RecorderSettings settings_;
   bool backward_;
   Inputs inputs_;
   std::optional<Trial> trial_;
   torch::autograd::edge_list leaf_nodes_;
-  std::unique_ptr<Follower> follower_;
+  std::unique_ptr<EffectMonitor> monitor_;
   std::optional<Capture> capture_;
   Gradients gradients_;
   Tensors staged_;
@@ -378,10 +377,10 @@ class Recorder {
 
 }  // namespace
 
-Recorded record(Call& call, const Observation& seen, Ledger& ledger, CaptureTurn turn,
+Recorded record(Call& call, const Observation& seen, WrapperContext& context, CaptureTurn turn,
                 RecorderSettings settings) {
   const SkippingPause pause(call.inputs);
-  return Recorder(call, seen, ledger, std::move(settings)).run(std::move(turn));
+  return Recorder(call, seen, context, std::move(settings)).run(std::move(turn));
 }
 
 }  // namespace cudagraph_ext::detail

@@ -6,9 +6,9 @@
 
 #include "../capture/capture.h"
 #include "autograd/tape.h"
-#include "ledger.h"
+#include "captured_call.h"
+#include "context.h"
 #include "observation.h"
-#include "program.h"
 
 namespace cudagraph_ext::detail {
 
@@ -25,12 +25,12 @@ struct RecorderSettings {
 };
 
 /// How a capture ended. Unless the call has been `made` and holds its result, that has yet to be
-/// done by running the program.
+/// done by running the captured call.
 struct Recorded {
-  std::shared_ptr<Program> program;
+  std::shared_ptr<CapturedCall> captured;
   std::optional<Tape> tape;
   ModulesBySequence modules;
-  /// The program is good for this call only, if there is a reason or `once` is set.
+  /// The captured call is good for this call only, if there is a reason or `once` is set.
   std::optional<Reason> reason;
   bool once = false;
   bool ran_code = true;
@@ -40,7 +40,7 @@ struct Recorded {
 
 /// Captures a call that is expected to do what was `seen`. The user's code runs again for a trial,
 /// and where the capture is thrown away. If it throws, its work so far has been done.
-Recorded record(Call& call, const Observation& seen, Ledger& ledger, CaptureTurn turn,
+Recorded record(Call& call, const Observation& seen, WrapperContext& context, CaptureTurn turn,
                 RecorderSettings settings);
 
 }  // namespace cudagraph_ext::detail

@@ -9,13 +9,13 @@
 namespace cudagraph_ext::detail {
 
 /// Everything about a call's arguments and modes that decides which kernels it launches, as a list
-/// of words. Signatures that differ only in quantities (shapes, numbers) are of one family.
+/// of words. Signatures that differ only in quantities (shapes, numbers) are of one shape group.
 class Signature {
  public:
   /// Adds structure: a type, a flag, the length of a container.
   void add(int64_t word) {
     add_quantity(word);
-    family_ = mix(family_, word);
+    shape_group_ = mix(shape_group_, word);
   }
   void add(std::string_view text);
   void add_quantity(int64_t word) {
@@ -27,7 +27,7 @@ class Signature {
   void add_tensors(at::TensorList tensors);
 
   [[nodiscard]] uint64_t hash() const { return hash_; }
-  [[nodiscard]] uint64_t family() const { return family_; }
+  [[nodiscard]] uint64_t shape_group() const { return shape_group_; }
   bool operator==(const Signature& other) const { return words_ == other.words_; }
 
  private:
@@ -38,7 +38,7 @@ class Signature {
 
   c10::SmallVector<int64_t, 96> words_;
   uint64_t hash_ = 1;
-  uint64_t family_ = 1;
+  uint64_t shape_group_ = 1;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "../compat/torch_compat.h"
+#include "../compat/versions.h"
 #include "../trace/regions.h"
 #include "../trace/tracer.h"
 
@@ -93,10 +93,10 @@ struct Skipper::Operands {
   }
 };
 
-Skipper::Skipper(const Call& call, Frontend& frontend)
+Skipper::Skipper(const Call& call, Monitor& monitor)
     : toggles_(call.toggles),
       rules_(call.rules),
-      frontend_(&frontend),
+      monitor_(&monitor),
       region_(&current_region()),
       first_node_(torch::autograd::get_current_node().get()),
       outer_(current()),
@@ -115,18 +115,18 @@ void Skipper::fail(const std::string& cause) {
   throw GraphError(cause);
 }
 
-Operator Skipper::describe(std::string name) {
-  Operator record{.name = std::move(name), .region = *region_};
+Instruction Skipper::describe(std::string name) {
+  Instruction record{.name = std::move(name), .region = *region_};
   const auto node = torch::autograd::get_current_node();
   if (node.get() != first_node_) {
     record.module = module_at(modules_, node->sequence_nr());
   } else {
-    record.module = modules_[at::sequence_number::peek()] = frontend_->module();
+    record.module = modules_[at::sequence_number::peek()] = monitor_->module();
   }
   return record;
 }
 
-const Toggle* Skipper::find_own(const Operator& record) {
+const Toggle* Skipper::find_own(const Instruction& record) {
   const uint32_t ordinal = counts_[{record.name, record.module, record.region}]++;
   const NodeLabels labels{.op = record.name, .module = record.module, .region = record.region};
   const Toggle* last = nullptr;

@@ -37,7 +37,7 @@ class Skipper : public c10::DebugInfoBase {
 
   /// Without a call, it passes over nothing.
   Skipper() = default;
-  Skipper(const Call& call, Frontend& frontend);
+  Skipper(const Call& call, Monitor& monitor);
   /// This thread's, or null.
   static Skipper* current();
 
@@ -53,10 +53,10 @@ class Skipper : public c10::DebugInfoBase {
  private:
   struct Operands;
 
-  [[nodiscard]] Operator describe(std::string name);
+  [[nodiscard]] Instruction describe(std::string name);
   /// The toggle that disables an operator, if any does. Hold the shared lock.
   const Toggle* find_disabling(const std::string& name);
-  const Toggle* find_own(const Operator& record);
+  const Toggle* find_own(const Instruction& record);
   void run_enabled(const OperatorFacts& facts, const Operands& operands,
                    c10::function_ref<void()> run, torch::jit::Stack& stack);
   void run_disabled(const c10::OperatorHandle& op, const Operands& operands, const Toggle& toggle,
@@ -65,7 +65,7 @@ class Skipper : public c10::DebugInfoBase {
 
   std::shared_ptr<const Toggles> toggles_;
   const WrapperRules* rules_ = nullptr;
-  Frontend* frontend_ = nullptr;
+  Monitor* monitor_ = nullptr;
   const std::string* region_ = nullptr;
   const void* first_node_ = nullptr;  ///< Of the backward pass in which the call was made, if any.
   Skipper* outer_ = nullptr;          ///< Another wrapper's.

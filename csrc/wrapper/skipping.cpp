@@ -2,7 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
-#include "../compat/torch_compat.h"
+#include "../compat/versions.h"
 #include "../graph/spelling.h"
 #include "skipper.h"
 
@@ -29,16 +29,16 @@ void note_completion(Call& call, const Skipper& skipper) {
 
 }  // namespace
 
-void run_eagerly(Call& call, c10::function_ref<void()> work, Follower* follower) {
+void run_eagerly(Call& call, c10::function_ref<void()> work, EffectMonitor* monitor) {
   if (!call.toggles) return work();
   for (const Toggle& toggle : *call.toggles) {
     if (toggle.needs_graph) refuse(*call.rules, toggle);
   }
   if (c10::GradMode::is_enabled()) require_no_backward_toggle(*call.rules);
-  std::unique_ptr<Follower> own = follower == nullptr ? call.follow_names() : nullptr;
+  std::unique_ptr<EffectMonitor> own = monitor == nullptr ? call.make_name_monitor() : nullptr;
   const bool outermost = Skipper::current() == nullptr;
   const bool is_segment = skipping_rules() == call.rules;
-  const auto skipper = std::make_shared<Skipper>(call, own ? *own : *follower);
+  const auto skipper = std::make_shared<Skipper>(call, own ? *own : *monitor);
   Skipper::Shared& shared = skipper->shared();
   const auto proven = [&](const Toggle& toggle) { return call.rules->is_proven(toggle); };
   if (outermost && !std::ranges::all_of(*call.toggles, proven)) shared.undo.emplace();

@@ -13,12 +13,12 @@ namespace cudagraph_ext::detail {
 
 /// Does `work`, which makes the call eagerly, and passes over the operators that the call's toggles
 /// disable. Throws GraphError where that cannot be done, and then puts back the tensors that the
-/// call has changed. `follower` names the modules; without one, the call is asked for its own.
-void run_eagerly(Call& call, c10::function_ref<void()> work, Follower* follower = nullptr);
+/// call has changed. `monitor` names the modules; without one, the call is asked for its own.
+void run_eagerly(Call& call, c10::function_ref<void()> work, EffectMonitor* monitor = nullptr);
 
-inline void run_eagerly(Call& call, Follower* follower = nullptr) {
+inline void run_eagerly(Call& call, EffectMonitor* monitor = nullptr) {
   run_eagerly(
-      call, [&] { call.run(); }, follower);
+      call, [&] { call.run(); }, monitor);
 }
 
 /// As `Call::run_segments`.

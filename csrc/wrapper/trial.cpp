@@ -122,14 +122,14 @@ bool Trial::agree(const Tensors& one, const Tensors& other, const Tensors* eager
   return true;
 }
 
-bool Trial::passes(Program& program) {
+bool Trial::passes(CapturedCall& captured) {
   const c10::cuda::CUDAGuard device(seen_.device);
   undo();
-  for (const Draw& draw : program.recording().draws) {
-    positions_.emplace_back(draw.generator, Position::of(draw.generator));
+  for (const RngState& rng : captured.recording().rng_states) {
+    positions_.emplace_back(rng.generator, Position::of(rng.generator));
   }
   scratch.poison(c10::cuda::getCurrentCUDAStream());
-  const Tensors replayed = outcome(program.run(call_, call_.inputs));
+  const Tensors replayed = outcome(captured.run(call_, call_.inputs));
   const Tensors eager = eager_outcome();
   if (agree(replayed, eager)) return true;
   // A call that takes another path when it is captured rounds in another way.

@@ -4,8 +4,8 @@
 
 #include "../capture/scratch.h"
 #include "../compat/saved_tensors.h"
+#include "captured_call.h"
 #include "observation.h"
-#include "program.h"
 
 namespace cudagraph_ext::detail {
 
@@ -20,8 +20,8 @@ class Trial {
 
   /// Puts back all that the call can have changed.
   void undo();
-  /// Replays the program, and then makes the call eagerly. It is left with eager's result.
-  [[nodiscard]] bool passes(Program& program);
+  /// Replays the captured call, and then makes the call eagerly. It is left with eager's result.
+  [[nodiscard]] bool passes(CapturedCall& captured);
 
   Scratch scratch;
 

@@ -74,9 +74,9 @@ const char* why_aside(const Call& call, bool is_segment) {
 }  // namespace
 
 Wrapper::Wrapper(GraphedOptions options)
-    : ledger_(std::make_shared<Ledger>(std::move(options))),
-      root_(std::make_shared<Site>("", false)) {
-  ledger_->options.validate();
+    : context_(std::make_shared<WrapperContext>(std::move(options))),
+      root_(std::make_shared<CallCache>("", false)) {
+  context_->options.validate();
 }
 
 // A backward pass that outlives the wrapper must not start a capture.
@@ -91,10 +91,10 @@ void Wrapper::call(Call& call) {
   call_segment(*root_, call);
 }
 
-void Wrapper::call_segment(Site& site, Call& call) {
-  call.rules = ledger_->rules.get();
+void Wrapper::call_segment(CallCache& cache, Call& call) {
+  call.rules = context_->rules.get();
   call.toggles = call.rules->toggles();
-  const char* aside = why_aside(call, site.segment);
+  const char* aside = why_aside(call, cache.segment);
   if (aside == nullptr && may_use_gpu(call)) {
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     call.signature.add(stream.device_index());
@@ -106,88 +106,89 @@ void Wrapper::call_segment(Site& site, Call& call) {
     }
   }
   if (aside != nullptr) [[unlikely]] {
-    if (site.segment) return call.run();
-    ledger_->note(aside);
+    if (cache.segment) return call.run();
+    context_->note(aside);
     if (Tracer* tracer = Tracer::current()) tracer->note_inner_toggles(call.rules->toggled());
     return run_eagerly(call);
   }
   if (call.refusal) [[unlikely]] {
-    call.refusal->module = site.module;
-    ledger_->explain(call, *call.refusal);
-    ledger_->raise_if_strict(*call.refusal);
+    call.refusal->module = cache.module;
+    context_->explain(call, *call.refusal);
+    context_->raise_if_strict(*call.refusal);
     run_in_segments(call);
     return;
   }
   call.signature.add_tensors(call.inputs);
   Modes::current().add_to(call.signature);
   call.signature.add(current_region());  // Its nodes have that name.
-  Dispatch dispatch(ledger_, site, call);
+  Dispatch dispatch(context_, cache, call);
   dispatch.run();
   if (dispatch.replayed()) {
     launched = true;
-    site.replays.fetch_add(1, std::memory_order_relaxed);
+    cache.replays.fetch_add(1, std::memory_order_relaxed);
   }
 }
 
-std::shared_ptr<Site> Wrapper::add_segment(std::string module) {
-  auto site = std::make_shared<Site>(std::move(module), true);
+std::shared_ptr<CallCache> Wrapper::add_segment(std::string module) {
+  auto cache = std::make_shared<CallCache>(std::move(module), true);
   const std::lock_guard lock(mutex_);
   std::erase_if(segments_, [](const auto& weak) { return weak.expired(); });
-  segments_.push_back(site);
-  return site;
+  segments_.push_back(cache);
+  return cache;
 }
 
-bool Wrapper::has_replayed(const Site& site) { return site.replays > 0; }
+bool Wrapper::has_replayed(const CallCache& cache) { return cache.replays > 0; }
 
-bool Wrapper::is_too_small(const Site& site) { return site.too_small; }
+bool Wrapper::is_too_small(const CallCache& cache) { return cache.too_small; }
 
-std::vector<std::shared_ptr<Site>> Wrapper::sites() const {
-  std::vector<std::shared_ptr<Site>> sites{root_};
+std::vector<std::shared_ptr<CallCache>> Wrapper::caches() const {
+  std::vector<std::shared_ptr<CallCache>> caches{root_};
   const std::lock_guard lock(mutex_);
   for (const auto& weak : segments_) {
-    if (auto site = weak.lock()) sites.push_back(std::move(site));
+    if (auto cache = weak.lock()) caches.push_back(std::move(cache));
   }
-  return sites;
+  return caches;
 }
 
 std::vector<std::shared_ptr<Graph>> Wrapper::graphs() const {
   std::vector<std::shared_ptr<Graph>> graphs;
-  for (auto& [_, graph] : ledger_->graphs()) graphs.push_back(std::move(graph));
+  for (auto& [_, graph] : context_->graphs()) graphs.push_back(std::move(graph));
   return graphs;
 }
 
 Report Wrapper::explain() const {
   Report report;
-  ledger_->fill(report);
+  context_->fill(report);
   report.calls = calls_;
   report.replays = replays_;
-  const auto graphs = ledger_->graphs();
-  for (const auto& site : sites()) {
-    const int64_t count = std::ranges::count(graphs, site->module, [](auto& g) { return g.first; });
-    if (count > 0 && site->replays > 0)
-      report.segments.push_back({site->module, count, site->replays});
+  const auto graphs = context_->graphs();
+  for (const auto& cache : caches()) {
+    const int64_t count =
+        std::ranges::count(graphs, cache->module, [](auto& g) { return g.first; });
+    if (count > 0 && cache->replays > 0)
+      report.segments.push_back({cache->module, count, cache->replays});
   }
   if (report.calls == 0) report.notes.emplace_back("It was never called.");
-  if (ledger_->frozen) report.notes.emplace_back("It is frozen, and captures nothing new.");
+  if (context_->frozen) report.notes.emplace_back("It is frozen, and captures nothing new.");
   return report;
 }
 
-void Wrapper::freeze() { ledger_->frozen = true; }
+void Wrapper::freeze() { context_->frozen = true; }
 
 void Wrapper::reset() {
-  for (const auto& site : sites()) {
-    decltype(site->entries) dropped;
-    const std::lock_guard lock(site->mutex);
-    dropped.swap(site->entries);
-    site->families.clear();
-    site->popularity = {};
-    site->strangers = 0;
-    site->too_small = false;
+  for (const auto& cache : caches()) {
+    decltype(cache->entries) dropped;
+    const std::lock_guard lock(cache->mutex);
+    dropped.swap(cache->entries);
+    cache->shape_groups.clear();
+    cache->popularity = {};
+    cache->signatures_met = 0;
+    cache->too_small = false;
   }
-  ledger_->clear();
+  context_->clear();
 }
 
-const GraphedOptions& Wrapper::options() const { return ledger_->options; }
+const GraphedOptions& Wrapper::options() const { return context_->options; }
 
 }  // namespace detail
 }  // namespace cudagraph_ext

@@ -13,10 +13,11 @@
 
 namespace cudagraph_ext::detail {
 
-class Ledger;
-class Site;
+class WrapperContext;
+class CallCache;
 
-/// The engine behind every door: it makes a call, by a replay where it can. Threads may share it.
+/// The engine behind every frontend: it makes a call, by a replay where it can. Threads may share
+/// it.
 class Wrapper {
  public:
   explicit Wrapper(GraphedOptions options);
@@ -27,12 +28,12 @@ class Wrapper {
   void call(Call& call);
   [[nodiscard]] int64_t calls() const { return calls_; }
 
-  /// A cache for a part of the target, which the door calls from `run_segments`.
-  [[nodiscard]] std::shared_ptr<Site> add_segment(std::string module);
-  void call_segment(Site& site, Call& call);
+  /// A cache for a part of the target, which the frontend calls from `run_segments`.
+  [[nodiscard]] std::shared_ptr<CallCache> add_segment(std::string module);
+  void call_segment(CallCache& cache, Call& call);
   /// Whether a segment has proved too small to gain anything.
-  [[nodiscard]] static bool is_too_small(const Site& site);
-  [[nodiscard]] static bool has_replayed(const Site& site);
+  [[nodiscard]] static bool is_too_small(const CallCache& cache);
+  [[nodiscard]] static bool has_replayed(const CallCache& cache);
 
   [[nodiscard]] std::vector<std::shared_ptr<Graph>> graphs() const;
   [[nodiscard]] Report explain() const;
@@ -43,12 +44,12 @@ class Wrapper {
   [[nodiscard]] const GraphedOptions& options() const;
 
  private:
-  [[nodiscard]] std::vector<std::shared_ptr<Site>> sites() const;
+  [[nodiscard]] std::vector<std::shared_ptr<CallCache>> caches() const;
 
-  std::shared_ptr<Ledger> ledger_;
-  std::shared_ptr<Site> root_;
+  std::shared_ptr<WrapperContext> context_;
+  std::shared_ptr<CallCache> root_;
   mutable std::mutex mutex_;
-  std::vector<std::weak_ptr<Site>> segments_;
+  std::vector<std::weak_ptr<CallCache>> segments_;
   std::atomic<int64_t> calls_ = 0;
   std::atomic<int64_t> replays_ = 0;
 };

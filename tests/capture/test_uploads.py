@@ -25,7 +25,7 @@ from programs import (
 from torch.utils._pytree import tree_map_only
 
 import torch_cudagraph_ext as cg
-from torch_cudagraph_ext._C import _rehearsal as rehearsal
+from torch_cudagraph_ext._C import _dry_run as dry_run
 
 
 class Uploading(TwoBlocks):
@@ -156,7 +156,7 @@ def test_constants_live_as_long_as_their_graph_and_no_longer(no_grad):
 
 def is_self_contained(target, *values):
     target(*values)  # The first call may import.
-    return rehearsal.is_self_contained(cg.graphed(target)._cg_call, values)
+    return dry_run.is_self_contained(cg.graphed(target)._cg_call, values)
 
 
 OUTSIDE_WORLD = {

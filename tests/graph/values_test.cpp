@@ -119,8 +119,8 @@ TEST(Selector, OnlyEqualSelectorsHaveEqualKeys) {
 /// Node 0 writes new memory that node 1 reads; node 2 updates outside memory in place.
 class Toggling : public testing::Test {
  protected:
-  static Operator node(uint32_t index, std::vector<Access> accesses) {
-    Operator op;
+  static Instruction node(uint32_t index, std::vector<Access> accesses) {
+    Instruction op;
     op.accesses = std::move(accesses);
     op.first_node = index;
     op.end_node = index + 1;
@@ -133,9 +133,9 @@ class Toggling : public testing::Test {
     return mask_.starved_by(std::array{index}, enabled);
   }
 
-  std::vector<Operator> operators_ = {node(0, {{8, 16, Use::Allocate}}),
-                                      node(1, {{8, 16, Use::Read}, {16, 24, Use::Allocate}}),
-                                      node(2, {{32, 40, Use::Read}, {32, 40, Use::Write}})};
+  std::vector<Instruction> operators_ = {node(0, {{8, 16, Use::Allocate}}),
+                                         node(1, {{8, 16, Use::Read}, {16, 24, Use::Allocate}}),
+                                         node(2, {{32, 40, Use::Read}, {32, 40, Use::Write}})};
   ToggleMask mask_{3, operators_, {}};
 };
 

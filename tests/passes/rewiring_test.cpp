@@ -10,7 +10,7 @@
 namespace cudagraph_ext::detail::traces {
 namespace {
 
-bool conflict(const Operator& a, const Operator& b) {
+bool conflict(const Instruction& a, const Instruction& b) {
   for (const Access& x : a.accesses) {
     for (const Access& y : b.accesses) {
       const bool shared = std::max(x.begin, y.begin) < std::min(x.end, y.end);
@@ -27,9 +27,9 @@ void expect_sound(const Trace& trace, const Rewiring& plan) {
   const std::set<Edge> edges(plan.edges.begin(), plan.edges.end());
   ASSERT_EQ(edges.size(), plan.edges.size()) << "an edge is listed twice";
 
-  std::vector<const Operator*> owner(trace.size());
+  std::vector<const Instruction*> owner(trace.size());
   std::vector<bool> barrier(trace.size(), true);
-  for (const Operator& op : trace.operators) {
+  for (const Instruction& op : trace.operators) {
     bool understood = op.understood;
     for (uint32_t n = op.first_node; n < op.end_node; ++n) understood &= trace.nodes[n].understood;
     for (uint32_t n = op.first_node; n < op.end_node; ++n) {
@@ -132,7 +132,7 @@ TEST(Rewiring, IsSoundForCapturesFromSeveralStreams) {
   EXPECT_GT(planned, 700);
 }
 
-TEST(Rewiring, IsSoundForLongStretches) {
+TEST(Rewiring, IsSoundForLongBlocks) {
   Dice dice(1);
   Trace trace;
   for (int i = 0; i < 300; ++i) trace.add_slow({reads(dice.below(60)), writes(dice.below(60))});
@@ -218,7 +218,7 @@ TEST(Lanes, TheBackwardChainKeepsOneLaneBesideItsWeightGradients) {
 
 TEST(Costs, GrowWithWorkAndWithANarrowGridButNotWithAWorkspace) {
   const auto cost = [](std::vector<Access> accesses, double flops, uint64_t blocks) {
-    Operator op;
+    Instruction op;
     op.accesses = std::move(accesses);
     op.flops = flops;
     const NodeFacts node{.blocks = blocks, .threads_per_block = 256};

@@ -84,7 +84,7 @@ TEST(Dependents, FollowDataAndNotAddresses) {
   EXPECT_EQ(dependents(program().operators, 6, Nodes{4}), (Nodes{4, 5}));
 }
 
-bool has(const Operator& op, uintptr_t address, Use use) {
+bool has(const Instruction& op, uintptr_t address, Use use) {
   return std::ranges::any_of(op.accesses, [&](const Access& access) {
     return access.use == use && access.begin <= address && address < access.end;
   });
@@ -93,11 +93,11 @@ bool has(const Operator& op, uintptr_t address, Use use) {
 /// Looks back from a read for the allocation, and for a writer since then that is still enabled.
 bool starved(const Trace& trace, const std::vector<bool>& enabled, size_t reader,
              uintptr_t address) {
-  const Operator& own = trace.operators[reader];
+  const Instruction& own = trace.operators[reader];
   if (!has(own, address, Use::Read) || has(own, address, Use::Allocate)) return false;
   bool had_writer = false;
   for (size_t i = reader; i-- > 0;) {
-    const Operator& op = trace.operators[i];
+    const Instruction& op = trace.operators[i];
     const bool allocated = has(op, address, Use::Allocate);
     if (op.first_node < op.end_node && (allocated || has(op, address, Use::Write))) {
       if (enabled[op.first_node]) return false;
@@ -110,7 +110,7 @@ bool starved(const Trace& trace, const std::vector<bool>& enabled, size_t reader
 
 std::optional<uint32_t> first_starved(const Trace& trace, const std::vector<bool>& enabled) {
   for (size_t i = 0; i < trace.operators.size(); ++i) {
-    const Operator& op = trace.operators[i];
+    const Instruction& op = trace.operators[i];
     if (op.first_node == op.end_node || !enabled[op.first_node]) continue;
     for (uintptr_t address = 0; address < kRandomAddresses; ++address) {
       if (starved(trace, enabled, i, address)) return op.first_node;
@@ -125,7 +125,7 @@ TEST(Toggles, AgreeWithBruteForceOnRandomTraces) {
     Dice dice(seed);
     const Trace trace = random_trace(dice);
     Nodes disabled;
-    for (const Operator& op : trace.operators) {
+    for (const Instruction& op : trace.operators) {
       if (!dice.one_in(6)) continue;
       for (uint32_t node = op.first_node; node < op.end_node; ++node) disabled.push_back(node);
     }

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "../../csrc/passes/stretches.h"
+#include "../../csrc/passes/basic_blocks.h"
 
 namespace cudagraph_ext::detail::traces {
 
@@ -16,7 +16,7 @@ inline Access allocates(uintptr_t block) { return {block * 8, block * 8 + 8, Use
 
 /// A capture from one stream, built operator by operator.
 struct Trace {
-  std::vector<Operator> operators;
+  std::vector<Instruction> operators;
   std::vector<NodeFacts> nodes;
   std::vector<Edge> edges;
 
@@ -28,8 +28,8 @@ struct Trace {
     nodes.emplace_back();
   }
 
-  Operator& add(std::vector<Access> accesses, uint32_t node_count = 1) {
-    Operator& op = operators.emplace_back();
+  Instruction& add(std::vector<Access> accesses, uint32_t node_count = 1) {
+    Instruction& op = operators.emplace_back();
     op.accesses = std::move(accesses);
     op.first_node = size();
     for (uint32_t i = 0; i < node_count; ++i) add_node();
@@ -38,8 +38,8 @@ struct Trace {
   }
 
   /// An operator that is long enough to be worth a lane.
-  Operator& add_slow(std::vector<Access> accesses, double microseconds = 10) {
-    Operator& op = add(std::move(accesses));
+  Instruction& add_slow(std::vector<Access> accesses, double microseconds = 10) {
+    Instruction& op = add(std::move(accesses));
     op.flops = 3e8 * microseconds;
     return op;
   }
@@ -70,7 +70,7 @@ inline Trace random_trace(Dice& dice) {
       access.end = access.begin + dice.below(10);
       access.use = dice.one_in(2) ? Use::Read : static_cast<Use>(1 + dice.below(2));
     }
-    Operator& op = trace.add(accesses, dice.one_in(2) ? 1 : dice.below(4));
+    Instruction& op = trace.add(accesses, dice.one_in(2) ? 1 : dice.below(4));
     op.understood = !dice.one_in(40);
     op.flops = dice.one_in(2) ? 0 : 1e8 * dice.below(50);
   }

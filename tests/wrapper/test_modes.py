@@ -10,7 +10,7 @@ from torch.backends import cuda, cudnn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_cudagraph_ext as cg
-from torch_cudagraph_ext._C import _rehearsal as rehearsal
+from torch_cudagraph_ext._C import _dry_run as dry_run
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -109,7 +109,7 @@ def test_each_setting_has_a_signature_of_its_own():
     callee, signatures = cg.graphed(torch.sin)._cg_call, {}
     for name, enter in SETTINGS.items():
         with enter():
-            signatures[name] = rehearsal.signature(callee, (torch.ones(2),))
+            signatures[name] = dry_run.signature(callee, (torch.ones(2),))
     assert len(set(signatures.values())) == len(SETTINGS), signatures
 
 

@@ -5,35 +5,35 @@ from programs import SEGMENT_CALLS, Reads, batches, compare, mlp
 from torch import nn
 
 import torch_cudagraph_ext as cg
-from torch_cudagraph_ext._segments import Site
+from torch_cudagraph_ext._segments import TargetInfo
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def site_of(module):
-    return Site(cg.graphed(module)._cg_engine, module, module, "", hooks=True)
+    return TargetInfo(cg.graphed(module)._cg_engine, module, module, "", hooks=True)
 
 
-def run_with_doors(site, call):
-    doors = site.open_doors()
-    return call(), site.close_doors(doors)
+def run_intercepted(info, call):
+    doors = info.intercept()
+    return call(), info.stop_intercepting(doors)
 
 
-def test_doors_are_worth_opening_once_any_call_has_entered_one():
+def test_intercepting_is_worthwhile_once_any_call_has_been_caught():
     model, (x,) = Reads(), batches(1)
-    site, attributes = site_of(model), set(vars(model.first))
+    info, attributes = site_of(model), set(vars(model.first))
     calls = [lambda: None, lambda: model(x), lambda: None]
-    assert [run_with_doors(site, call)[1] for call in calls] == [False, True, True]
+    assert [run_intercepted(info, call)[1] for call in calls] == [False, True, True]
     assert set(vars(model.first)) == attributes
 
 
 def test_a_hooked_module_runs_the_forward_that_its_class_has_now(monkeypatch):
     model, (x,) = Reads(), batches(1)
     model.register_forward_hook(lambda *_: None)
-    site = site_of(model)
-    assert run_with_doors(site, lambda: model(x))[1]
+    info = site_of(model)
+    assert run_intercepted(info, lambda: model(x))[1]
     monkeypatch.setattr(Reads, "forward", lambda self, x: "patched")
-    assert run_with_doors(site, lambda: model(x))[0] == "patched"
+    assert run_intercepted(info, lambda: model(x))[0] == "patched"
 
 
 class Logged(Reads):
@@ -106,8 +106,8 @@ def test_a_child_that_is_never_called_does_not_keep_the_wrapper_looking(monkeypa
         def forward(self, x):
             return self.used(x)
 
-    looks, open_doors = [], Site.open_doors
-    monkeypatch.setattr(Site, "open_doors", lambda site: looks.append(site) or open_doors(site))
+    looks, intercept = [], TargetInfo.intercept
+    monkeypatch.setattr(TargetInfo, "intercept", lambda info: looks.append(info) or intercept(info))
 
     def program(wrap):
         fast = wrap(Model())

@@ -46,7 +46,7 @@ _INERT = """
 _NOT_INERT = ("torch.ScriptObject", "torch._C.ScriptObject", "torch._C.StorageBase")
 
 
-class Passage:
+class Proxy:
     """Marks our own objects, which stand for what `_cg_original` is."""
 
     __slots__ = ()

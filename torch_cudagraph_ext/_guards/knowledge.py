@@ -32,7 +32,7 @@ SPECIAL_METHODS = frozenset(
 """Those that code reaches without naming them, as `@` reaches `__matmul__`."""
 
 
-class Followed(NamedTuple):
+class Monitored(NamedTuple):
     """What the engine saw of one call."""
 
     code: list[tuple[CodeType, Namespace]]
@@ -120,7 +120,7 @@ class Knowledge:
         """NumPy's that the state holds. No hook sees a draw, so their states are compared."""
         self.distributed: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def learn(self, call: Followed) -> bool:
+    def learn(self, call: Monitored) -> bool:
         """Return whether the call has shown that there is more to watch."""
         before = self._findings()
         self.compiled |= call.compiled

@@ -16,9 +16,9 @@ import torch
 from .. import _C
 from . import authors, objections, visit_code, visit_data
 from .containers import HEAP_TYPE
-from .kinds import LINKS, VIEWS, Passage, is_inert, is_sink
+from .kinds import LINKS, VIEWS, Proxy, is_inert, is_sink
 from .knowledge import Knowledge, ReasonFields, is_numpy_generator
-from .places import CELL, CONTEXT_VAR, DICT, Path
+from .path import CELL, CONTEXT_VAR, DICT, Path
 from .walk import Walk, Way
 
 _CACHE = type(functools.cache(len))
@@ -60,7 +60,7 @@ class State:
         if name := knowledge.lost_receiver:
             cause = "has an operator run a method of an object with no __weakref__"
             walk.object(cause, Path(None, name, prefix))
-        self.places, self.tensors, self.scripts = walk.places(), walk.tensors, walk.scripts
+        self.guards, self.tensors, self.scripts = walk.guards(), walk.tensors, walk.scripts
         unwatched = None if knowledge.objected else walk.objection
         self.objection = unwatched or objections.find(knowledge, walk.trainers)
         self.compares_objects = knowledge.compares_objects
@@ -72,15 +72,15 @@ class State:
 
     def let_go(self) -> None:
         """Drop every reference to the user's objects, once the engine has its own."""
-        for found in (self.places, self.tensors, self.scripts):
+        for found in (self.guards, self.tensors, self.scripts):
             found.clear()
 
     def warming_up(self) -> bool:
         return objections.warming_up(self._knowledge, self._scripted)
 
-    def describe(self, place: int, key: str | None) -> ReasonFields:
+    def describe(self, guard: int, key: str | None) -> ReasonFields:
         """The module, the name and the user's line of a change."""
-        path = self._paths[place]
+        path = self._paths[guard]
         keys = [k for k in (*path.keys(), key) if k is not None and k != ""]
         name = "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in keys).lstrip(".")
         words = [k for k in keys if isinstance(k, str) and k != "self"]
@@ -93,12 +93,12 @@ def _walk_from(roots: list[tuple[object, Path]], walk: Walk, prefix: str) -> Wal
     visit_code.visit_globals(walk, prefix)
     knowledge, held = walk.knowledge, Path(None, "a function that torch holds", prefix)
     if knowledge.hidden:
-        walk.place(DICT, knowledge.hidden, None, held)  # One that dies is taken out.
+        walk.guard(DICT, knowledge.hidden, None, held)  # One that dies is taken out.
     for value in (*knowledge.hidden_functions(), *knowledge.receivers.values()):
         walk.reach(value, Path(None, type(value).__name__, prefix), way=Way.WEAKLY)
-    for step in walk.steps():
-        if step.value is not sys.modules:
-            _visit(walk, *step)
+    for visit in walk.visits():
+        if visit.value is not sys.modules:
+            _visit(walk, *visit)
     return walk
 
 
@@ -106,7 +106,7 @@ def _visit(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     cls: type = type(value)
     if issubclass(cls, torch.Tensor):
         visit_data.visit_tensor(walk, value, path, wide)
-    elif issubclass(cls, Passage):
+    elif issubclass(cls, Proxy):
         walk.reach(value._cg_original, path, wide)
     elif cls is types.FunctionType:
         visit_code.visit_function(walk, value, path, wide)
@@ -141,10 +141,10 @@ def _visit_holder(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
     elif issubclass(cls, VIEWS):
         walk.reach_all(gc.get_referents(value), path, wide)
     elif cls is types.CellType:
-        walk.place(CELL, value, None, path)
+        walk.guard(CELL, value, None, path)
         walk.reach_all(gc.get_referents(value), path)
     elif cls is contextvars.ContextVar:
-        walk.place(CONTEXT_VAR, value, None, path)
+        walk.guard(CONTEXT_VAR, value, None, path)
         walk.reach(value.get(None), path)
     elif cls in (operator.attrgetter, operator.methodcaller):
         walk.mentioned.update(re.findall(r"\w+", " ".join(re.findall("'(.*?)'", repr(value)))))

@@ -11,7 +11,7 @@ from .. import _C
 from . import objections
 from .containers import COMPARED_TYPES, HEAP_TYPE, slots_of
 from .kinds import buffer_bytes, is_users
-from .places import ATTRIBUTES, BUFFER, DICT, OBJECT, SEQUENCE, SLOT, Path
+from .path import ATTRIBUTES, BUFFER, DICT, OBJECT, SEQUENCE, SLOT, Path
 from .visit_code import judge_unseen_call
 from .walk import Walk, Way, beginning_with
 
@@ -24,7 +24,7 @@ def visit_tensor(walk: Walk, tensor: torch.Tensor, path: Path, wide: bool) -> No
     walk.watch_dict_of(tensor, path, wide)
     walk.reach(type(tensor), path)
     if "_version" in walk.names.users:
-        walk.place(SLOT, tensor, _VERSION, Path(path, "_version", path.module))
+        walk.guard(SLOT, tensor, _VERSION, Path(path, "_version", path.module))
     # No operator is run to read a tensor in these ways.
     if tensor.is_cpu and not walk.names.users.isdisjoint({"numpy", "tolist"}):
         if tensor.layout == torch.strided and tensor.nbytes > _C._MAX_GUARDED_BYTES:
@@ -41,7 +41,7 @@ def visit_contents(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
         _visit_dict(walk, value, path, wide)
     elif issubclass(cls, list | set | collections.deque | tuple | frozenset):
         if not issubclass(cls, tuple | frozenset):
-            walk.place(SEQUENCE, value, None, path)
+            walk.guard(SEQUENCE, value, None, path)
         for index, item in enumerate(list(value)):
             if type(item) not in COMPARED_TYPES:
                 walk.reach(item, Path(path, index, path.module), wide)
@@ -53,9 +53,9 @@ def visit_contents(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
 
 
 def _visit_dict(walk: Walk, value: dict[Any, Any], path: Path, wide: bool) -> None:
-    walk.place(DICT, value, None, path)
+    walk.guard(DICT, value, None, path)
     if issubclass(type(value), collections.OrderedDict) and dict.__len__(value) > 1:
-        walk.place(SEQUENCE, value, None, path)  # Its order is not in the dict.
+        walk.guard(SEQUENCE, value, None, path)  # Its order is not in the dict.
         walk.shared.add(id(value))
     elif isinstance(value, collections.defaultdict):
         _visit_slot(walk, value, collections.defaultdict, "default_factory", path)
@@ -73,7 +73,7 @@ def _visit_dict(walk: Walk, value: dict[Any, Any], path: Path, wide: bool) -> No
 def _visit_buffer(walk: Walk, value: Any, size: int, path: Path) -> None:
     if size > _MAX_BUFFER_BYTES:
         return walk.object("uses a large array on the CPU", path)
-    walk.place(BUFFER, value, None, path)
+    walk.guard(BUFFER, value, None, path)
     if isinstance(vars(type(value)).get("shape"), GetSetDescriptorType):
         _visit_slot(walk, value, type(value), "shape", path)
     if getattr(value, "dtype", None) == "object":
@@ -82,7 +82,7 @@ def _visit_buffer(walk: Walk, value: Any, size: int, path: Path) -> None:
 
 
 def _visit_slot(walk: Walk, holder: object, cls: type, name: str, path: Path) -> None:
-    walk.place(SLOT, holder, vars(cls)[name], path)
+    walk.guard(SLOT, holder, vars(cls)[name], path)
     walk.reach(getattr(holder, name), path)
 
 
@@ -103,7 +103,7 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
         walk.mentioned.update(getattr(cls, "__pydantic_fields__", ()))
     for name, slot in slots_of(cls).items():
         if wide or name in walk.names.every or name.startswith(walk.prefixes):
-            walk.place(SLOT, value, slot, Path(path, name, path.module))
+            walk.guard(SLOT, value, slot, Path(path, name, path.module))
             walk.reach_attributes({name: getattr(value, name, None)}, None, path, wide)
     per_thread = issubclass(cls, threading.local)
     try:
@@ -116,12 +116,12 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     polled = per_thread or (walk.way == Way.WEAKLY and not is_module)
     # An argument's type is in the signature, and the argument must be free to die.
     if not per_thread and id(value) not in walk.arguments:
-        walk.place(OBJECT, value, None if is_module or polled else True, path)
+        walk.guard(OBJECT, value, None if is_module or polled else True, path)
     # Compiled code has inlined more than can be found, so a module and its config count whole.
     inlined = is_module and knowledge.compiled
     names = None if wide or inlined else _names_on(walk, cls, attributes)
     kind, holder = (ATTRIBUTES, value) if polled else (DICT, attributes)
-    walk.place(kind, holder, None if names is None else (names, walk.prefixes), path)
+    walk.guard(kind, holder, None if names is None else (names, walk.prefixes), path)
     walk.reach_attributes(attributes, names, path, wide, all_wide=inlined)
 
 

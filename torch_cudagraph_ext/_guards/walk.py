@@ -11,7 +11,7 @@ import torch
 from .containers import COMPARED_TYPES
 from .kinds import is_record
 from .knowledge import Knowledge, ReasonFields
-from .places import DICT, Path
+from .path import DICT, Path
 
 _MAX_OBJECTS = 500_000
 
@@ -26,7 +26,7 @@ class Way(enum.IntEnum):
     """By a reference that does not keep it alive, and so neither may the watch."""
 
 
-class Step(NamedTuple):
+class Visit(NamedTuple):
     value: Any
     path: Path
     wide: bool
@@ -64,31 +64,31 @@ class Walk:
         self.unrun: list[tuple[CodeType, dict[str, Any]]] = []
         self.mentioned: set[str] = set()
 
-        self._places: list[tuple[int, object, object]] = []
+        self._guards: list[tuple[int, object, object]] = []
         self._seen: dict[tuple[int, bool], object] = {}
-        self._open = {way: collections.deque[Step]() for way in Way}
+        self._open = {way: collections.deque[Visit]() for way in Way}
 
-    def steps(self) -> Iterator[Step]:
+    def visits(self) -> Iterator[Visit]:
         """Each object that is reached: once, or again if more of it has come to count."""
         while (way := next((way for way in Way if self._open[way]), None)) is not None:
             self.way = way
-            step = self._open[way].popleft()
-            key = id(step.value)
+            visit = self._open[way].popleft()
+            key = id(visit.value)
             if (key, False) in self._seen or (key, True) in self._seen:
                 self.shared.add(key)
-            if (key, step.wide) in self._seen or (key, True) in self._seen:
+            if (key, visit.wide) in self._seen or (key, True) in self._seen:
                 continue
             if len(self._seen) >= _MAX_OBJECTS:
                 self.way = Way.USERS
-                return self.object(f"can reach over {_MAX_OBJECTS} Python objects", step.path)
-            self._seen[key, step.wide] = step.value
-            yield step
+                return self.object(f"can reach over {_MAX_OBJECTS} Python objects", visit.path)
+            self._seen[key, visit.wide] = visit.value
+            yield visit
 
-    def places(self) -> list[tuple[int, object, object, bool]]:
-        return [(kind, it, detail, id(it) in self.shared) for kind, it, detail in self._places]
+    def guards(self) -> list[tuple[int, object, object, bool]]:
+        return [(kind, it, detail, id(it) in self.shared) for kind, it, detail in self._guards]
 
-    def place(self, kind: int, holder: object, detail: object, path: Path) -> None:
-        self._places.append((kind, holder, detail))
+    def guard(self, kind: int, holder: object, detail: object, path: Path) -> None:
+        self._guards.append((kind, holder, detail))
         self.paths.append(path)
 
     def object(self, cause: str, path: Path) -> None:
@@ -103,7 +103,7 @@ class Walk:
 
     def reach(self, value: Any, path: Path, wide: bool = False, way: Way | None = None) -> None:
         if type(value) not in COMPARED_TYPES:
-            self._open[self.way if way is None else way].append(Step(value, path, wide))
+            self._open[self.way if way is None else way].append(Visit(value, path, wide))
 
     def reach_all(self, values: Iterable[Any], path: Path, wide: bool = False) -> None:
         for value in values:
@@ -130,7 +130,7 @@ class Walk:
     def watch_namespace(
         self, attributes: dict[str, Any], names: Set[str], prefixes: tuple[str, ...], path: Path
     ) -> None:
-        self.place(DICT, attributes, (names, prefixes), path)
+        self.guard(DICT, attributes, (names, prefixes), path)
         self.reach_attributes(attributes, names, path, False)
         self.reach_computed(attributes, names, prefixes, path)
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 MAX_BOXES = 90
-# A longer list of siblings is cut into stretches, so that it can be opened a part at a time.
+# A longer list of siblings is cut into runs, so that it can be opened a part at a time.
 _MAX_SIBLINGS = 40
 _MAX_SINGLE_COLUMN = 16
 # A box and its arrow are about this many times as wide as high.
@@ -35,7 +35,7 @@ class NodeFacts:
 
 @dataclass(eq=False)
 class Span:
-    """Consecutive nodes: an operator (no parts), a module, a region, or a nameless stretch."""
+    """Consecutive nodes: an operator (no parts), a module, a region, or a nameless run."""
 
     nodes: list[NodeFacts]
     name: str = ""
@@ -84,7 +84,7 @@ def _parts(nodes: Sequence[NodeFacts], depth: int) -> list[Span]:
         parts += _operators(run) if scope is None else [_named(run, *scope, depth)]
     while len(parts) > _MAX_SIBLINGS:
         size = min(math.ceil(math.sqrt(len(parts))), _MAX_SIBLINGS)
-        parts = [_stretch(parts[start : start + size]) for start in range(0, len(parts), size)]
+        parts = [_run(parts[start : start + size]) for start in range(0, len(parts), size)]
     return parts
 
 
@@ -97,7 +97,7 @@ def _named(nodes: list[NodeFacts], name: str, is_region: bool, depth: int) -> Sp
     return Span(nodes, f"{name}.{only.name}" if only.name else name, parts=only.parts)
 
 
-def _stretch(parts: list[Span]) -> Span:
+def _run(parts: list[Span]) -> Span:
     if len(parts) == 1:
         return parts[0]
     return Span([node for part in parts for node in part.nodes], parts=parts)

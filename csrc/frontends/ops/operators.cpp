@@ -10,9 +10,9 @@
 #include "../../capture/capture.h"
 #include "../../driver/streams.h"
 #include "../../graph/graph_state.h"
-#include "../../graph/ports.h"
 #include "../../graph/registry.h"
 #include "../../graph/spelling.h"
+#include "../../graph/static_tensors.h"
 #include "../../graph/wrapper_rules.h"
 #include "../../trace/regions.h"
 
@@ -44,7 +44,7 @@ void capture_begin(const std::string& name, const std::string& mode_name) {
 }
 
 /// Aliases keep the captured addresses, whatever becomes of the caller's tensors.
-TensorVector port_tensors(const Graph& graph, const std::string& role, TensorVector tensors) {
+TensorVector checked_static(const Graph& graph, const std::string& role, TensorVector tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i].device() != graph.device()) {
       throw std::invalid_argument("graph " + in_quotes(graph.name()) + ": " + role + " " +
@@ -59,15 +59,15 @@ TensorVector port_tensors(const Graph& graph, const std::string& role, TensorVec
 void capture_end(const std::string& name, std::optional<TensorVector> inputs,
                  std::optional<TensorVector> outputs) {
   const std::shared_ptr<Graph> graph = Registry::get(name);
-  auto ports = inputs || outputs ? std::make_shared<Ports>() : nullptr;
+  auto static_tensors = inputs || outputs ? std::make_shared<StaticTensors>() : nullptr;
   try {
-    if (inputs) ports->inputs = port_tensors(*graph, "input", std::move(*inputs));
-    if (outputs) ports->outputs = port_tensors(*graph, "output", std::move(*outputs));
+    if (inputs) static_tensors->inputs = checked_static(*graph, "input", std::move(*inputs));
+    if (outputs) static_tensors->outputs = checked_static(*graph, "output", std::move(*outputs));
   } catch (...) {
     graph->capture_abandon();
     throw;
   }
-  Engine::state(*graph).end_capture(std::move(ports));
+  Engine::state(*graph).end_capture(std::move(static_tensors));
 }
 
 void region_begin(std::string region) { begin_region(std::move(region)); }
@@ -113,13 +113,13 @@ void copy_in(const TensorVector& captured, TensorVector given) {
 
 TensorVector run(const std::string& name, TensorVector inputs) {
   const std::shared_ptr<Graph> graph = Registry::get(name);
-  const std::shared_ptr<Ports> ports = Engine::state(*graph).ports();
-  if (!ports) {
+  const std::shared_ptr<StaticTensors> static_tensors = Engine::state(*graph).static_tensors();
+  if (!static_tensors) {
     throw GraphError(
         "graph " + in_quotes(name) +
         ": run needs its inputs and outputs. Pass them to capture_end, or use replay.");
   }
-  check_inputs(name, ports->inputs, inputs);
+  check_inputs(name, static_tensors->inputs, inputs);
   const c10::NoGradGuard no_grad;
   const c10::cuda::CUDAGuard guard(graph->device());
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
@@ -128,14 +128,14 @@ TensorVector run(const std::string& name, TensorVector inputs) {
   }
   const std::shared_ptr<Pool> pool = Engine::state(*graph).catalog()->pool();
 
-  const std::lock_guard lock(ports->mutex);
+  const std::lock_guard lock(static_tensors->mutex);
   // The last run may still be reading the inputs on another stream.
   pool->take_turn(stream);
-  copy_in(ports->inputs, std::move(inputs));
+  copy_in(static_tensors->inputs, std::move(inputs));
   graph->replay();
   TensorVector outputs;
-  outputs.reserve(ports->outputs.size());
-  for (const at::Tensor& output : ports->outputs) outputs.push_back(output.clone());
+  outputs.reserve(static_tensors->outputs.size());
+  for (const at::Tensor& output : static_tensors->outputs) outputs.push_back(output.clone());
   pool->take_turn(stream);
   return outputs;
 }

@@ -9,7 +9,7 @@
 #include "../../trace/tracer.h"
 #include "bind_graph.h"
 #include "python_call.h"
-#include "python_follower.h"
+#include "python_monitor.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -41,7 +41,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   const Callee::Fields* fields = as_callee(self).fields;
   if (fields == nullptr) return 0;
   Py_VISIT(fields->target.ptr());
-  Py_VISIT(fields->site.ptr());
+  Py_VISIT(fields->info.ptr());
   for (const Held* held : *fields->held) {
     if (const int stop = held->traverse(visit, arg)) return stop;
   }
@@ -73,19 +73,19 @@ PyTypeObject* callee_type() {
   return &type;
 }
 
-py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object target, py::object site,
+py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object target, py::object info,
                        std::optional<std::string> segment) {
   py::object self = owned(PyType_GenericAlloc(callee_type(), 0));
   as_callee(self.ptr()).vectorcall = call;
   as_callee(self.ptr()).fields =
       new Callee::Fields{wrapper, segment ? wrapper->add_segment(*segment) : nullptr,
-                         std::move(target), std::move(site)};
+                         std::move(target), std::move(info)};
   return self;
 }
 
 template <auto Question>
 bool ask_segment(py::handle callee) {
-  const std::shared_ptr<Site>& segment = to_callee(callee).fields->segment;
+  const std::shared_ptr<CallCache>& segment = to_callee(callee).fields->segment;
   return segment && Question(*segment);
 }
 
@@ -167,11 +167,11 @@ void bind_wrapper(py::module_& module) {
       .def(py::init())
       .def("__enter__", &BetweenCaptures::enter, py::call_guard<py::gil_scoped_release>())
       .def("__exit__", [](BetweenCaptures& self, const py::args&) { self.inside.reset(); });
-  frontend_factory() = [] {
+  monitor_factory() = [] {
     const py::gil_scoped_acquire gil;
     // Torch puts off seeding until Python first uses the GPU, and cannot seed during a capture.
     py::module_::import("torch.cuda").attr("init")();
-    return std::make_unique<PythonFollower>(py::handle(Py_None), PythonFollower::Purpose::Name);
+    return std::make_unique<PythonMonitor>(py::handle(Py_None), PythonMonitor::Purpose::Name);
   };
 }
 

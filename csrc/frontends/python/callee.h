@@ -12,9 +12,9 @@ namespace cudagraph_ext::detail {
 struct Callee {
   struct Fields {
     std::shared_ptr<Wrapper> wrapper;
-    std::shared_ptr<Site> segment;  ///< Null for the target.
+    std::shared_ptr<CallCache> segment;  ///< Null for the target.
     py::object target;
-    py::object site;  ///< A `_segments.Site`.
+    py::object info;  ///< A `_segments.TargetInfo`.
     std::shared_ptr<Held::Set> held = std::make_shared<Held::Set>();
   };
 
@@ -27,7 +27,7 @@ struct Callee {
 /// Throws TypeError for anything else.
 Callee& to_callee(py::handle object);
 
-void bind_rehearsal(py::module_& parent);
+void bind_dry_run(py::module_& parent);
 /// Binds `Callee`, `Wrapper` and its report.
 void bind_wrapper(py::module_& module);
 

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "python_follower.h"
+#include "python_monitor.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -114,18 +114,18 @@ std::shared_ptr<Watch> PythonCall::watch() {
   for (const Outline::Item& item : outline().items) {
     if (item.object) constants.append(item.object);
   }
-  return Held::make<PythonWatch>(callee().held, callee().site.attr("state")(arguments, constants),
+  return Held::make<PythonWatch>(callee().held, callee().info.attr("state")(arguments, constants),
                                  objects, inputs);
 }
 
-std::unique_ptr<Follower> PythonCall::follow() {
+std::unique_ptr<EffectMonitor> PythonCall::make_monitor() {
   const py::gil_scoped_acquire gil;
-  return std::make_unique<PythonFollower>(callee().site, PythonFollower::Purpose::Judge);
+  return std::make_unique<PythonMonitor>(callee().info, PythonMonitor::Purpose::Judge);
 }
 
-std::unique_ptr<Follower> PythonCall::follow_names() {
+std::unique_ptr<EffectMonitor> PythonCall::make_name_monitor() {
   const py::gil_scoped_acquire gil;
-  return std::make_unique<PythonFollower>(callee().site, PythonFollower::Purpose::Name);
+  return std::make_unique<PythonMonitor>(callee().info, PythonMonitor::Purpose::Name);
 }
 
 bool PythonCall::is_interrupt(const std::exception& error) {
@@ -199,8 +199,10 @@ void LiveCall::run() {
 }
 
 bool LiveCall::run_segments() {
-  const py::object doors = callee().site.attr("open_doors")();
-  const auto close = [&] { return callee().site.attr("close_doors")(doors).cast<bool>(); };
+  const py::object interceptions = callee().info.attr("intercept")();
+  const auto close = [&] {
+    return callee().info.attr("stop_intercepting")(interceptions).cast<bool>();
+  };
   try {
     run();
   } catch (...) {

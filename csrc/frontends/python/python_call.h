@@ -17,8 +17,8 @@ class PythonCall : public CallWithObjects {
   Tensors result_tensors(Watch& watch) override;
   Tensors peek_result() override;
   std::shared_ptr<Watch> watch() override;
-  std::unique_ptr<Follower> follow() override;
-  std::unique_ptr<Follower> follow_names() override;
+  std::unique_ptr<EffectMonitor> make_monitor() override;
+  std::unique_ptr<EffectMonitor> make_name_monitor() override;
   bool is_interrupt(const std::exception& error) override;
   std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook& hook) override;
   void collect() override;

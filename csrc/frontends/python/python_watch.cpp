@@ -15,7 +15,7 @@ Reason to_reason(py::handle fields) {
 
 PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments,
                          at::TensorList inputs)
-    : state_(std::move(state)), snapshot_(state_.attr("places")) {
+    : state_(std::move(state)), snapshot_(state_.attr("guards")) {
   // The snapshot holds an argument's contents, such as a cache's tensors, which must die with it.
   const py::cpp_function let_go([this](py::handle) { snapshot_.let_go(); });
   for (const py::object& argument : arguments) {

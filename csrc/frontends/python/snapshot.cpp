@@ -67,17 +67,17 @@ Snapshot::Value Snapshot::hold(PyObject* object) const {
 
 void Snapshot::on_death(py::handle reference) {
   PyObject* dead = nullptr;
-  for (const Place& place : places_) {
-    if (place.holder.reference.is(reference)) dead = place.holder.address;
-    for (const Value& value : place.values) {
+  for (const Guard& guard : guards_) {
+    if (guard.holder.reference.is(reference)) dead = guard.holder.address;
+    for (const Value& value : guard.values) {
       if (value.reference.is(reference)) dead = value.address;
     }
   }
-  for (uint32_t index = 0; index < places_.size() && !gone_; ++index) {
-    const std::vector<Value>& values = places_[index].values;
+  for (uint32_t index = 0; index < guards_.size() && !gone_; ++index) {
+    const std::vector<Value>& values = guards_[index].values;
     const auto value = std::ranges::find(values, dead, &Value::address);
     if (value == values.end()) continue;
-    const bool keyed = places_[index].kind == Kind::Dict && (value - values.begin()) % 2 == 1;
+    const bool keyed = guards_[index].kind == Kind::Dict && (value - values.begin()) % 2 == 1;
     differing_ = index;
     if (keyed && value[-1].address != nullptr && PyUnicode_Check(value[-1].address)) {
       differing_key_ = value[-1].reference;
@@ -88,31 +88,31 @@ void Snapshot::on_death(py::handle reference) {
   if (!checking_) let_go();
 }
 
-Snapshot::Snapshot(const py::list& places)
+Snapshot::Snapshot(const py::list& guards)
     : on_death_(py::cpp_function([this](py::handle reference) { on_death(reference); })) {
-  places_.reserve(places.size());
+  guards_.reserve(guards.size());
   std::vector<py::object> values;
-  for (const py::handle entry : places) {
+  for (const py::handle entry : guards) {
     const auto fields = entry.cast<py::tuple>();
-    const auto index = static_cast<uint32_t>(places_.size());
+    const auto index = static_cast<uint32_t>(guards_.size());
     const auto kind = static_cast<Kind>(fields[0].cast<int>());
     PyObject* object = fields[1].ptr();
     const bool of_instance = kind == Kind::Object || kind == Kind::Slot || kind == Kind::Attributes;
     Value holder = of_instance && is_instance(object) ? hold(object) : Value{object, fields[1], {}};
-    Place& place = places_.emplace_back(
-        Place{kind, std::move(holder), fields[2], fields[3].cast<bool>(), {}, {}, 0});
+    Guard& guard = guards_.emplace_back(
+        Guard{kind, std::move(holder), fields[2], fields[3].cast<bool>(), {}, {}, 0});
     values.clear();
-    read_place(kind, object, place.detail.ptr(), values);
-    for (const py::object& value : values) place.values.push_back(hold(value.ptr()));
-    if (place.kind == Kind::Buffer) place.bytes = bytes_of(object);
-    if (place.kind == Kind::Dict || place.kind == Kind::Sequence)
+    read_guarded(kind, object, guard.detail.ptr(), values);
+    for (const py::object& value : values) guard.values.push_back(hold(value.ptr()));
+    if (guard.kind == Kind::Buffer) guard.bytes = bytes_of(object);
+    if (guard.kind == Kind::Dict || guard.kind == Kind::Sequence)
       containers_.emplace(object, index);
-    if (place.kind == Kind::Dict) {
-      place.slot = dicts_.add(object, place.detail.ptr(), index);
-    } else if (place.kind == Kind::Cache) {
-      place.slot = dicts_.add(place.detail.ptr(), Py_None, index);
+    if (guard.kind == Kind::Dict) {
+      guard.slot = dicts_.add(object, guard.detail.ptr(), index);
+    } else if (guard.kind == Kind::Cache) {
+      guard.slot = dicts_.add(guard.detail.ptr(), Py_None, index);
     } else if (const auto words = words_of(index); !words.empty()) {
-      place.slot = words_.size();
+      guard.slot = words_.size();
       words_.insert(words_.end(), words.begin(), words.end());
     } else {
       polled_.push_back(index);
@@ -120,19 +120,19 @@ Snapshot::Snapshot(const py::list& places)
   }
 }
 
-/// None if the place must be polled. Call it only while the place is as it was.
+/// None if the guard must be polled. Call it only while the guard is as it was.
 c10::SmallVector<Snapshot::Word, 2> Snapshot::words_of(uint32_t index) const {
-  const Place& place = places_[index];
-  PyObject* object = place.holder.address;
-  if (place.kind == Kind::Sequence && place.values.empty() && PyAnySet_Check(object)) {
+  const Guard& guard = guards_[index];
+  PyObject* object = guard.holder.address;
+  if (guard.kind == Kind::Sequence && guard.values.empty() && PyAnySet_Check(object)) {
     return {{&reinterpret_cast<PySetObject*>(object)->used, nullptr, index}};
   }
   c10::SmallVector<Word, 2> words;
-  for (const Value& value : place.values) {
+  for (const Value& value : guard.values) {
     const void* at = nullptr;
-    if (place.kind == Kind::Cell) at = &reinterpret_cast<PyCellObject*>(object)->ob_ref;
-    if (place.kind == Kind::Slot) at = function_field(object, place.detail.ptr());
-    if (place.kind == Kind::Object) {
+    if (guard.kind == Kind::Cell) at = &reinterpret_cast<PyCellObject*>(object)->ob_ref;
+    if (guard.kind == Kind::Slot) at = function_field(object, guard.detail.ptr());
+    if (guard.kind == Kind::Object) {
       at = words.empty() ? static_cast<void*>(&object->ob_type) : _PyObject_GetDictPtr(object);
     }
     // An address says which object it is only while that is held, and a tensor is not.
@@ -143,25 +143,25 @@ c10::SmallVector<Snapshot::Word, 2> Snapshot::words_of(uint32_t index) const {
 }
 
 void Snapshot::renew_words(uint32_t index) {
-  std::ranges::copy(words_of(index), words_.data() + places_[index].slot);
+  std::ranges::copy(words_of(index), words_.data() + guards_[index].slot);
 }
 
 Match Snapshot::check() {
   if (gone_) return Match::Gone;
-  // Reading a place may start the collector.
+  // Reading a guard may start the collector.
   checking_ = true;
   const auto checked = c10::make_scope_exit([&] { checking_ = false; });
   Match match = Match::Holds;
   while (match == Match::Holds && !dicts_.suspects().empty()) {
     const size_t slot = dicts_.suspects().back();
-    match = compare(dicts_.id(slot), places_[dicts_.id(slot)].holder.address);
+    match = compare(dicts_.id(slot), guards_[dicts_.id(slot)].holder.address);
     if (match == Match::Holds) dicts_.settle(slot);
   }
   for (auto at = polled_.begin(); match == Match::Holds && at != polled_.end(); ++at) {
-    match = compare(*at, places_[*at].holder.address);
+    match = compare(*at, guards_[*at].holder.address);
   }
   if (match == Match::Holds) match = check_words();
-  // Half a replacement would leave some places watched in the old container and some in the new.
+  // Half a replacement would leave some guards watched in the old container and some in the new.
   gone_ |= match == Match::Gone || (match != Match::Holds && !replaced_.empty());
   const Match verdict = gone_ ? Match::Gone : match;
   if (!replaced_.empty()) std::exchange(replaced_, {}).clear();
@@ -175,22 +175,22 @@ Match Snapshot::check_words() {
     if (i + kAhead < words_.size()) prefetch(words_[i + kAhead].at, 1);
     const Word& word = words_[i];
     if (word_at(word.at) == word.value) continue;
-    const Match match = compare(word.place, places_[word.place].holder.address);
+    const Match match = compare(word.guard, guards_[word.guard].holder.address);
     if (match != Match::Holds) return match;
-    renew_words(word.place);
+    renew_words(word.guard);
   }
   return Match::Holds;
 }
 
 /// New entries are no concern of a call that found all of its own there.
-Match Snapshot::compare_cache(Place& place) {
+Match Snapshot::compare_cache(Guard& guard) {
   std::vector<py::object> now;
-  read_place(place.kind, place.holder.address, place.detail.ptr(), now);
+  read_guarded(guard.kind, guard.holder.address, guard.detail.ptr(), now);
   std::unordered_map<PyObject*, PyObject*> results;
   for (size_t i = 0; i < now.size(); i += 2) results.emplace(now[i].ptr(), now[i + 1].ptr());
-  for (size_t i = 0; i < place.values.size(); i += 2) {
-    const auto result = results.find(place.values[i].address);
-    if (result == results.end() || compare(place.values[i + 1], result->second) != Match::Holds) {
+  for (size_t i = 0; i < guard.values.size(); i += 2) {
+    const auto result = results.find(guard.values[i].address);
+    if (result == results.end() || compare(guard.values[i + 1], result->second) != Match::Holds) {
       return Match::Gone;
     }
   }
@@ -199,37 +199,37 @@ Match Snapshot::compare_cache(Place& place) {
 
 Match Snapshot::compare(uint32_t index, PyObject* object) {
   if (gone_) return Match::Gone;
-  Place& place = places_[index];
+  Guard& guard = guards_[index];
   const auto differs = [&](Match match, py::object key) {
     differing_ = index;
     std::swap(differing_key_, key);
     return match;
   };
-  if (place.kind == Kind::Cache) {
-    return compare_cache(place) == Match::Holds ? Match::Holds : differs(Match::Gone, py::none());
+  if (guard.kind == Kind::Cache) {
+    return compare_cache(guard) == Match::Holds ? Match::Holds : differs(Match::Gone, py::none());
   }
-  if (place.kind == Kind::Buffer) {
-    return bytes_of(object) == place.bytes ? Match::Holds : differs(Match::Differs, py::none());
+  if (guard.kind == Kind::Buffer) {
+    return bytes_of(object) == guard.bytes ? Match::Holds : differs(Match::Differs, py::none());
   }
   std::vector<py::object> read_values;
   std::span<PyObject* const> now;
-  if (PyList_Check(object) && place.kind == Kind::Sequence) {
+  if (PyList_Check(object) && guard.kind == Kind::Sequence) {
     now = {PySequence_Fast_ITEMS(object), static_cast<size_t>(PyList_GET_SIZE(object))};
   } else {
-    read_place(place.kind, object, place.detail.ptr(), read_values);
+    read_guarded(guard.kind, object, guard.detail.ptr(), read_values);
     static_assert(sizeof(py::object) == sizeof(PyObject*));
     now = {reinterpret_cast<PyObject* const*>(read_values.data()), read_values.size()};
   }
-  const bool keyed = place.kind == Kind::Dict || place.kind == Kind::Attributes;
-  for (size_t i = 0; i < std::max(now.size(), place.values.size()); ++i) {
-    const bool both = i < now.size() && i < place.values.size();
-    const Match match = both ? compare(place.values[i], now[i]) : Match::Differs;
+  const bool keyed = guard.kind == Kind::Dict || guard.kind == Kind::Attributes;
+  for (size_t i = 0; i < std::max(now.size(), guard.values.size()); ++i) {
+    const bool both = i < now.size() && i < guard.values.size();
+    const Match match = both ? compare(guard.values[i], now[i]) : Match::Differs;
     if (match == Match::Holds) continue;
     if (!keyed) return differs(match, py::none());
     // With a key added or removed, the longer side names it.
     const size_t at = i - i % 2;
-    const bool added = now.size() >= place.values.size();
-    py::object key = added ? borrowed(now[at]) : place.values[at].reference;
+    const bool added = now.size() >= guard.values.size();
+    py::object key = added ? borrowed(now[at]) : guard.values[at].reference;
     return differs(i == at ? Match::Differs : match,
                    key && PyUnicode_Check(key.ptr()) ? key : py::none());
   }
@@ -281,19 +281,19 @@ Match Snapshot::compare(Value& old, PyObject* now) {
 Match Snapshot::rebind(PyObject* old, PyObject* now) {
   static const py::handle types = package_name("_guards.containers", "REPLACEABLE_TYPES");
   const auto found = containers_.find(old);
-  if (found == containers_.end() || places_[found->second].shared || containers_.contains(now) ||
+  if (found == containers_.end() || guards_[found->second].shared || containers_.contains(now) ||
       PySet_Contains(types.ptr(), reinterpret_cast<PyObject*>(Py_TYPE(old))) != 1 ||
-      !places_[found->second].detail.is_none()) {
+      !guards_[found->second].detail.is_none()) {
     return Match::Gone;
   }
   const uint32_t index = found->second;
   if (const Match match = compare(index, now); match != Match::Holds) return match;
-  Place& place = places_[index];
+  Guard& guard = guards_[index];
   containers_.erase(old);
   containers_.emplace(now, index);
-  if (place.kind == Kind::Dict) dicts_.replace(place.slot, now);
-  replaced_.push_back(std::exchange(place.holder, hold_strongly(now)).reference);
-  if (place.kind == Kind::Sequence) renew_words(index);
+  if (guard.kind == Kind::Dict) dicts_.replace(guard.slot, now);
+  replaced_.push_back(std::exchange(guard.holder, hold_strongly(now)).reference);
+  if (guard.kind == Kind::Sequence) renew_words(index);
   return Match::Holds;
 }
 
@@ -301,21 +301,21 @@ void Snapshot::let_go() {
   gone_ = true;
   dicts_.clear();
   containers_.clear();
-  std::exchange(places_, {}).clear();
+  std::exchange(guards_, {}).clear();
 }
 
 bool Snapshot::covers(PyObject* object) const {
-  return std::ranges::any_of(places_, [&](const Place& place) {
-    return place.holder.address == object ||
-           std::ranges::find(place.values, object, &Value::address) != place.values.end();
+  return std::ranges::any_of(guards_, [&](const Guard& guard) {
+    return guard.holder.address == object ||
+           std::ranges::find(guard.values, object, &Value::address) != guard.values.end();
   });
 }
 
 int Snapshot::traverse(visitproc visit, void* arg) const {
-  for (const Place& place : places_) {
-    Py_VISIT(place.holder.reference.ptr());
-    Py_VISIT(place.detail.ptr());
-    for (const Value& value : place.values) Py_VISIT(value.reference.ptr());
+  for (const Guard& guard : guards_) {
+    Py_VISIT(guard.holder.reference.ptr());
+    Py_VISIT(guard.detail.ptr());
+    for (const Value& value : guard.values) Py_VISIT(value.reference.ptr());
   }
   return 0;
 }

@@ -8,25 +8,25 @@
 
 #include "../../wrapper/call.h"
 #include "dict_watch.h"
+#include "guards.h"
 #include "held.h"
-#include "places.h"
 
 namespace cudagraph_ext::detail {
 
-/// The contents, at one moment, of the places that `_guards.state.State` found. It needs the GIL,
+/// The contents, at one moment, of the guards that `_guards.state.State` found. It needs the GIL,
 /// and runs no Python code while it compares.
 class Snapshot {
  public:
-  using Kind = PlaceKind;
+  using Kind = GuardKind;
 
-  /// `places` is a list of (kind, object, detail, whether it is reached in more than one way).
-  explicit Snapshot(const py::list& places);
+  /// `guards` is a list of (kind, object, detail, whether it is reached in more than one way).
+  explicit Snapshot(const py::list& guards);
   ~Snapshot() { let_go(); }
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
 
   Match check();
-  /// The place, and the key in it if there is one, at which the last check failed.
+  /// The guard, and the key in it if there is one, at which the last check failed.
   [[nodiscard]] py::tuple difference() const { return py::make_tuple(differing_, differing_key_); }
   /// Drops all that it holds; it never matches again.
   void let_go();
@@ -44,7 +44,7 @@ class Snapshot {
     [[nodiscard]] bool is_weak() const { return reference.ptr() != address; }
   };
 
-  struct Place {
+  struct Guard {
     Kind kind;
     Value holder;
     /// A dict's names, a slot's descriptor, whether an object's dict counts, or a cache's dict.
@@ -55,19 +55,19 @@ class Snapshot {
     size_t slot = 0;  ///< In `dicts_`, or of its first word in `words_`.
   };
 
-  /// Most places that are no dict are as they were while a word or two of memory are. A model has
+  /// Most guards that are no dict are as they were while a word or two of memory are. A model has
   /// hundreds, which leave the processor's caches between calls, so a check reads only those words.
   struct Word {
     const void* at;
     const void* value;
-    uint32_t place;
+    uint32_t guard;
   };
 
   [[nodiscard]] Value hold(PyObject* object) const;
   /// Still weakly for a tensor.
   [[nodiscard]] static Value hold_strongly(PyObject* object);
   void on_death(py::handle reference);
-  Match compare_cache(Place& place);
+  Match compare_cache(Guard& guard);
   [[nodiscard]] c10::SmallVector<Word, 2> words_of(uint32_t index) const;
   void renew_words(uint32_t index);
   Match check_words();
@@ -76,7 +76,7 @@ class Snapshot {
   Match rebind(PyObject* old, PyObject* now);
 
   py::object on_death_;
-  std::vector<Place> places_;
+  std::vector<Guard> guards_;
   std::vector<uint32_t> polled_;
   std::vector<Word> words_;
   std::unordered_map<PyObject*, uint32_t> containers_;

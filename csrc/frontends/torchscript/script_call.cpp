@@ -85,12 +85,12 @@ class ScriptCall final : public Call {
 
   std::shared_ptr<Watch> watch() override {
     const auto objects_of = [](Call& call) -> c10::ArrayRef<c10::ivalue::Object*> {
-      return static_cast<ScriptCall&>(call.door()).remainder_.objects;
+      return static_cast<ScriptCall&>(call.user_call()).remainder_.objects;
     };
     return watch_script_objects(*this, objects_of, function_.get());
   }
 
-  std::unique_ptr<Follower> follow() override { return follow_script(*function_); }
+  std::unique_ptr<EffectMonitor> make_monitor() override { return make_script_monitor(*function_); }
 
   std::shared_ptr<Call> keep() override {
     // The caller may change its lists and dicts once this call has returned.

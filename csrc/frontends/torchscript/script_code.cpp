@@ -168,9 +168,9 @@ struct CallSite {
   const jit::Function* callee;
 };
 
-class ScriptFollower final : public Follower {
+class ScriptMonitor final : public EffectMonitor {
  public:
-  explicit ScriptFollower(const jit::Function& function) : root_(function) {
+  explicit ScriptMonitor(const jit::Function& function) : root_(function) {
     if (!function.isGraphFunction()) return;
     // A frozen module's nodes refer to methods that freezing has deleted, and reading its frames
     // would follow those references.
@@ -265,8 +265,8 @@ std::optional<Reason> first_side_effect(const jit::Function& method, const c10::
   return EffectSearch::in(method, self, "");
 }
 
-std::unique_ptr<Follower> follow_script(const jit::Function& function) {
-  return std::make_unique<ScriptFollower>(function);
+std::unique_ptr<EffectMonitor> make_script_monitor(const jit::Function& function) {
+  return std::make_unique<ScriptMonitor>(function);
 }
 
 int64_t script_settling_calls() {

@@ -22,8 +22,8 @@ std::optional<Reason> first_side_effect(const torch::jit::Function& method,
                                         const c10::IValue& self);
 
 /// Reads module names and source lines off the interpreter's frames while this thread runs
-/// `function`, which must outlive the follower. It knows none unless that is a TorchScript method.
-std::unique_ptr<Follower> follow_script(const torch::jit::Function& function);
+/// `function`, which must outlive the monitor. It knows none unless that is a TorchScript method.
+std::unique_ptr<EffectMonitor> make_script_monitor(const torch::jit::Function& function);
 
 /// After this many calls with one signature, the last has run the plan that TorchScript's executor
 /// keeps. A wrapper's `warmup` must be no less, or it would capture a plan that is then replaced.

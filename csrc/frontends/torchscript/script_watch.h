@@ -26,7 +26,7 @@ using ObjectsOf = std::function<c10::ArrayRef<c10::ivalue::Object*>(Call&)>;
 std::shared_ptr<Watch> watch_script_objects(Call& call, ObjectsOf objects_of,
                                             const torch::jit::Function* method);
 
-/// The watch for a call of a module's method through another door. It keeps the module alive.
+/// The watch for a call of a module's method through another frontend. It keeps the module alive.
 std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module,
                                            const std::string& method = "forward");
 

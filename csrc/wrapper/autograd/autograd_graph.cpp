@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 
-#include "../../compat/torch_compat.h"
+#include "../../compat/versions.h"
 
 namespace cudagraph_ext::detail {
 

@@ -12,7 +12,7 @@
 namespace cudagraph_ext::detail {
 
 /// A node whose results are its gradients.
-struct Passage : torch::autograd::Node {
+struct IdentityNode : torch::autograd::Node {
   torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override {
     return std::move(gradients);
   }

@@ -37,7 +37,7 @@ class GraphedBackward : public torch::autograd::Node {
 
   std::shared_ptr<Pair> pair_;
   std::shared_ptr<SharedCasts> casts_;
-  /// It has become a passage to the nodes of the same call, made eagerly.
+  /// It only leads on to the nodes of the same call, made eagerly.
   bool replaced_ = false;
 };
 

@@ -79,8 +79,8 @@ class Pair::BackwardCall : public Call {
   Tensors result_tensors(Watch&) override { return result; }
   Tensors peek_result() override { return result; }
   std::shared_ptr<Watch> watch() override { return pair_.kept_->watch(); }
-  std::unique_ptr<Follower> follow() override { return pair_.kept_->follow(); }
-  Call& door() override { return *pair_.kept_; }
+  std::unique_ptr<EffectMonitor> make_monitor() override { return pair_.kept_->make_monitor(); }
+  Call& user_call() override { return *pair_.kept_; }
   void collect() override { pair_.kept_->collect(); }
   void warn(const std::string& message) override { pair_.kept_->warn(message); }
 
@@ -94,8 +94,8 @@ class Pair::BackwardCall : public Call {
 };
 
 Pair::Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observation> seen,
-           std::shared_ptr<Ledger> ledger, std::shared_ptr<Call> kept)
-    : program_(std::move(recorded.program)),
+           std::shared_ptr<WrapperContext> context, std::shared_ptr<Call> kept)
+    : captured_(std::move(recorded.captured)),
       tape_(std::move(recorded.tape)),
       births_(std::move(recorded.births)),
       activations_(tape_->is_plain() ? std::exchange(births_, {}) : Births()),
@@ -104,7 +104,7 @@ Pair::Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observa
       modules_(std::move(recorded.modules)),
       settings_(std::move(settings)),
       seen_(std::move(seen)),
-      ledger_(std::move(ledger)),
+      context_(std::move(context)),
       kept_(std::move(kept)) {
   settings_.stream = settings_.pool->stream();
   settings_.forward_modules = &modules_;
@@ -118,7 +118,7 @@ Pair::~Pair() { settings_.pool.reset(); }
 
 void Pair::lose_track() {
   for (const Backward& backward : backwards_) {
-    if (Loan* loan = backward.program->outputs.loan()) loan->lose_track();
+    if (Loan* loan = backward.captured->outputs.loan()) loan->lose_track();
   }
 }
 
@@ -129,9 +129,9 @@ void Pair::keep_originals(ForwardCall& forward, at::TensorList outputs) const {
     forward.originals.push_back({tensor.storage(), storage_data(tensor.storage()), *copy});
   };
   for (const size_t i : saved_inputs_) {
-    keep(forward.inputs[i], program_->inputs.gather_one(forward.inputs, i));
+    keep(forward.inputs[i], captured_->inputs.gather_one(forward.inputs, i));
   }
-  for (const size_t i : saved_outputs_) keep(outputs[i], program_->outputs.refill(i, outputs[i]));
+  for (const size_t i : saved_outputs_) keep(outputs[i], captured_->outputs.refill(i, outputs[i]));
 }
 
 Tensors Pair::forward(Call& call) {
@@ -139,11 +139,11 @@ Tensors Pair::forward(Call& call) {
   const c10::cuda::CUDAGuard device(settings_.pool->device());
   // The pair's graphs use each other's blocks for scratch.
   for (const Backward& backward : backwards_) {
-    Loan* loan = backward.program->outputs.loan();
+    Loan* loan = backward.captured->outputs.loan();
     if (loan != nullptr && !loan->is_over(c10::cuda::getCurrentCUDAStream())) throw StillOnLoan();
   }
   ForwardCall& forward = node->forward;
-  Tensors outputs = program_->run(call, call.inputs, &forward.positions);
+  Tensors outputs = captured_->run(call, call.inputs, &forward.positions);
   forward.inputs = call.inputs;
   forward.toggles = call.toggles;
   for (const at::Tensor& input : call.inputs) {
@@ -164,7 +164,7 @@ void Pair::refuse_inner_hooks(autograd::Node& node) {
   };
   if (std::ranges::none_of(tape_->inner_outputs(), hooked)) return;
   seen_->tape_cause = kInnerHookCause;
-  throw GraphError(ledger_->subject() + ": the call " + kInnerHookCause +
+  throw GraphError(context_->subject() + ": the call " + kInnerHookCause +
                    ", which a replay cannot serve. Later calls run eagerly; repeat this one.");
 }
 
@@ -174,7 +174,7 @@ Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,
   BackwardCall call(*this, forward, gradients, routes);
   const SkippingPause pause(call.inputs);
   const bool usable = !call.inputs.empty() && std::ranges::all_of(call.inputs, is_replayable) &&
-                      current_options().enable_cuda_graphs && program_->alive() &&
+                      current_options().enable_cuda_graphs && captured_->alive() &&
                       Tape::unchanged(forward.stamps) && Tracer::current() == nullptr &&
                       !is_capturing(c10::cuda::getCurrentCUDAStream());
   if (usable) {
@@ -184,7 +184,7 @@ Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,
   }
   if (usable && replay_backward(call)) return std::move(call.result);
   if (usable && capture_backward(call)) return std::move(call.result);
-  require_no_backward_toggle(*ledger_->rules);
+  require_no_backward_toggle(*context_->rules);
   call.run();
   return std::move(call.result);
 }
@@ -193,9 +193,9 @@ bool Pair::replay_backward(BackwardCall& call) {
   for (const Backward& backward : backwards_) {
     if (backward.signature != call.signature) continue;
     if (backward.watch && backward.watch->check(*kept_) != Match::Holds) continue;
-    if (backward.program->check(call.inputs) != Match::Holds) continue;
+    if (backward.captured->check(call.inputs) != Match::Holds) continue;
     try {
-      call.result = backward.program->run(call, call.inputs);
+      call.result = backward.captured->run(call, call.inputs);
     } catch (const StillOnLoan&) {
       return false;
     }
@@ -207,11 +207,11 @@ bool Pair::replay_backward(BackwardCall& call) {
 void Pair::refuse_backward(BackwardCall& call, Reason reason) {
   seen_->backward_refused = true;
   reason.cause = "has a backward pass that " + reason.cause;
-  ledger_->explain(call, reason);
+  context_->explain(call, reason);
 }
 
 void Pair::observe_backward(BackwardCall& call) {
-  require_no_backward_toggle(*ledger_->rules);
+  require_no_backward_toggle(*context_->rules);
   backward_seen_.reset();
   Verdict verdict = observe(call, {.warm = observations_ > 1});
   if (auto* seen = std::get_if<std::shared_ptr<Observation>>(&verdict)) {
@@ -226,7 +226,7 @@ void Pair::observe_backward(BackwardCall& call) {
 
 bool Pair::capture_backward(BackwardCall& call) {
   if (seen_->backward_refused || activations_.released() || captures_ >= kMaxBackwardCaptures ||
-      !ledger_->may_capture() || ledger_->room() < 0) {
+      !context_->may_capture() || context_->room() < 0) {
     return false;
   }
   // Torch's own nodes hold no surprise that a capture could not be left at.
@@ -248,13 +248,13 @@ bool Pair::capture_backward(BackwardCall& call) {
   } else {
     settings.on_backward_node = [this](uint64_t node) { activations_.release_after(node); };
   }
-  Recorded recorded = record(call, *expected, *ledger_, *std::move(turn), std::move(settings));
-  if (!recorded.made) call.result = recorded.program->run(call, call.inputs);
+  Recorded recorded = record(call, *expected, *context_, *std::move(turn), std::move(settings));
+  if (!recorded.made) call.result = recorded.captured->run(call, call.inputs);
   if (recorded.reason) {
     refuse_backward(call, *recorded.reason);
   } else if (!recorded.once) {
     backwards_.push_back({call.signature, recorded.ran_code ? expected->watch : nullptr,
-                          std::move(recorded.program)});
+                          std::move(recorded.captured)});
   }
   return true;
 }

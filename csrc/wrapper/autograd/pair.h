@@ -36,7 +36,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
  public:
   /// The pair starts out busy.
   Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observation> seen,
-       std::shared_ptr<Ledger> ledger, std::shared_ptr<Call> kept);
+       std::shared_ptr<WrapperContext> context, std::shared_ptr<Call> kept);
   ~Pair();
   Pair(const Pair&) = delete;
   Pair& operator=(const Pair&) = delete;
@@ -66,7 +66,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   struct Backward {
     Signature signature;
     std::shared_ptr<Watch> watch;  ///< Null if the pass runs none of the user's code.
-    std::shared_ptr<Program> program;
+    std::shared_ptr<CapturedCall> captured;
   };
 
   void keep_originals(ForwardCall& forward, at::TensorList outputs) const;
@@ -76,7 +76,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   void refuse_backward(BackwardCall& call, Reason reason);
 
   // Declared so that blocks are freed before the graphs that hold the pool.
-  std::shared_ptr<Program> program_;
+  std::shared_ptr<CapturedCall> captured_;
   std::vector<Backward> backwards_;
   std::optional<Tape> tape_;
   Births births_;
@@ -86,7 +86,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   ModulesBySequence modules_;
   RecorderSettings settings_;
   std::shared_ptr<Observation> seen_;
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<WrapperContext> context_;
   std::shared_ptr<Call> kept_;
   Modes modes_ = Modes::current();
   std::shared_ptr<Observation> backward_seen_;  ///< Only of a tape that runs the user's code.

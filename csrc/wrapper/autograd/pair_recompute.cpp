@@ -21,25 +21,25 @@ namespace autograd = torch::autograd;
 /// While it lives, the buffers and generators that a forward call advanced are as they were before.
 class Rewind {
  public:
-  Rewind(const Program& program, const ForwardCall& forward) : program_(program) {
-    for (const Copy& backup : program.backups) {
+  Rewind(const CapturedCall& captured, const ForwardCall& forward) : captured_(captured) {
+    for (const Copy& backup : captured.backups) {
       const c10::Storage& present = present_.emplace_back(allocate_storage(backup.value));
       check(copy(present.mutable_data(), backup.from, backup.value), "save a buffer");
       check(copy(backup.from, backup.to, backup.value), "rewind a buffer");
     }
-    const Draws& draws = program.recording().draws;
-    for (size_t i = 0; i < draws.size(); ++i) {
-      positions_.push_back(Position::of(draws[i].generator));
-      forward.positions[i].restore(draws[i].generator);
+    const RngStates& rng_states = captured.recording().rng_states;
+    for (size_t i = 0; i < rng_states.size(); ++i) {
+      positions_.push_back(Position::of(rng_states[i].generator));
+      forward.positions[i].restore(rng_states[i].generator);
     }
   }
 
   ~Rewind() {
     for (size_t i = 0; i < present_.size(); ++i) {
-      copy(program_.backups[i].from, present_[i].data(), present_[i].nbytes());
+      copy(captured_.backups[i].from, present_[i].data(), present_[i].nbytes());
     }
     for (size_t i = 0; i < positions_.size(); ++i) {
-      positions_[i].restore(program_.recording().draws[i].generator);
+      positions_[i].restore(captured_.recording().rng_states[i].generator);
     }
   }
 
@@ -51,7 +51,7 @@ class Rewind {
     return copy_on(c10::cuda::getCurrentCUDAStream(), {from, const_cast<void*>(to), bytes});
   }
 
-  const Program& program_;
+  const CapturedCall& captured_;
   std::vector<c10::Storage> present_;
   std::vector<Position> positions_;
 };
@@ -62,13 +62,13 @@ Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
                         const std::vector<bool>& needed, autograd::edge_list& roots) {
   seen_->tape_cause = "is differentiated twice (create_graph=True)";
   bool unchanged = seen_->watch->check(*kept_) == Match::Holds &&
-                   program_->recording().outside.holds() && Tape::unchanged(forward.stamps) &&
-                   std::ranges::none_of(program_->inputs.spans(), &Inputs::Span::written);
+                   captured_->recording().outside.holds() && Tape::unchanged(forward.stamps) &&
+                   std::ranges::none_of(captured_->inputs.spans(), &Inputs::Span::written);
   for (size_t i = 0; i < forward.inputs.size(); ++i) {
     unchanged &= forward.input_versions[i] == version_of(*forward.inputs[i].unsafeGetTensorImpl());
   }
   if (!unchanged) {
-    throw GraphError(ledger_->subject() +
+    throw GraphError(context_->subject() +
                      ": cannot differentiate with create_graph=True, because an input, a weight or "
                      "the module's state has changed since the forward call. Later calls of this "
                      "kind run eagerly; call cg.unwrap(wrapper) for them from the start.");
@@ -82,7 +82,7 @@ Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
     if (!input.requires_grad()) continue;
     input = views.try_emplace(input.unsafeGetTensorImpl(), input.view_as(input)).first->second;
   }
-  const Rewind rewind(*program_, forward);
+  const Rewind rewind(*captured_, forward);
   const uint64_t first_number = at::sequence_number::peek();
   Tensors outputs;
   {
@@ -92,7 +92,7 @@ Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
           if (!in_block) at::autocast::clear_cache();
         });
     modes_.apply();
-    kept_->rules = ledger_->rules.get();
+    kept_->rules = context_->rules.get();
     kept_->toggles = forward.toggles;
     run_eagerly(*kept_, [&] { kept_->run_with(inputs); });
     outputs = kept_->take_result(*seen_->watch).tensors;

@@ -7,7 +7,7 @@
 #include <thread>
 #include <unordered_map>
 
-#include "../../compat/torch_compat.h"
+#include "../../compat/versions.h"
 #include "../../trace/tracer.h"
 #include "autograd_graph.h"
 
@@ -150,7 +150,7 @@ void SharedCasts::share(size_t index, const at::Tensor& weight, const at::Tensor
   // those of the weight's uses that lie further back.
   cached.grad_fn()->set_sequence_nr(std::min(cached.grad_fn()->sequence_nr(), first_number_ + 1));
   if (cast.later.empty()) return;
-  const auto delay = compat::make_node<Passage>();
+  const auto delay = compat::make_node<IdentityNode>();
   delay->set_sequence_nr(first_number_);
   for (const size_t exit : cast.later) {
     delay->add_next_edge(node_->next_edge(exit));

@@ -19,7 +19,7 @@ using autograd::Edge;
 using autograd::Node;
 
 Edge make_sink(const at::Tensor& like) {
-  auto sink = compat::make_node<Passage>();
+  auto sink = compat::make_node<IdentityNode>();
   sink->add_input_metadata(like);
   return {std::move(sink), 0};
 }
@@ -86,10 +86,10 @@ uint32_t drift(const Tape::Stamps::value_type& stamp) {
 void connect(at::TensorList staged, at::TensorList real) {
   for (size_t i = 0; i < real.size(); ++i) {
     if (!real[i].requires_grad() || staged[i].requires_grad()) continue;
-    auto passage = compat::make_node<Passage>();
-    passage->add_next_edge(autograd::impl::gradient_edge(real[i]));
-    passage->add_input_metadata(staged[i]);
-    autograd::impl::set_gradient_edge(staged[i], {std::move(passage), 0});
+    auto identity = compat::make_node<IdentityNode>();
+    identity->add_next_edge(autograd::impl::gradient_edge(real[i]));
+    identity->add_input_metadata(staged[i]);
+    autograd::impl::set_gradient_edge(staged[i], {std::move(identity), 0});
   }
 }
 

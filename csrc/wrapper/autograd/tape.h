@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "../../compat/tensors.h"
-#include "../../compat/torch_compat.h"
+#include "../../compat/versions.h"
 #include "../../trace/weight_casts.h"
 #include "shared_casts.h"
 

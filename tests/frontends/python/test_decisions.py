@@ -21,7 +21,7 @@ from programs import Watched, assert_same_bits, tiny_llama
 from torch import nn
 
 import torch_cudagraph_ext as cg
-from torch_cudagraph_ext._C import _rehearsal as rehearsal
+from torch_cudagraph_ext._C import _dry_run as dry_run
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
@@ -79,35 +79,35 @@ def described(value):
 @quick
 @given(values, values)
 def test_two_arguments_have_one_signature_exactly_if_they_are_alike(one, other):
-    equal = rehearsal.signature(SAME, (one,)) == rehearsal.signature(SAME, (other,))
+    equal = dry_run.signature(SAME, (one,)) == dry_run.signature(SAME, (other,))
     assert equal == (described(one) == described(other))
 
 
 @quick
 @given(values)
 def test_arguments_and_results_survive_being_taken_apart(value):
-    _, objection, (rebuilt,) = rehearsal.trace(SAME, (value,))
+    _, objection, (rebuilt,) = dry_run.trace(SAME, (value,))
     assert objection == ""
     assert described(rebuilt) == described(value)
-    assert rehearsal.signature(SAME, (rebuilt,)) == rehearsal.signature(SAME, (value,))
+    assert dry_run.signature(SAME, (rebuilt,)) == dry_run.signature(SAME, (value,))
 
 
 def test_layout_aliasing_and_modes_are_in_the_signature():
     x, y = torch.zeros(4, 4), torch.zeros(4, 4)
     arguments = [(x, y), (x, x), (x, x[:]), (x, y.t()), (x, y.double()), (x, nn.Parameter(y))]
-    found = [rehearsal.signature(SAME, pair) for pair in arguments]
+    found = [dry_run.signature(SAME, pair) for pair in arguments]
     for mode in (torch.no_grad(), torch.inference_mode(), torch.device("meta")):
         with mode:
-            found.append(rehearsal.signature(SAME, (x, y)))
+            found.append(dry_run.signature(SAME, (x, y)))
     assert len(set(found)) == len(found)
-    assert rehearsal.signature(SAME, (y, x)) == found[0]
+    assert dry_run.signature(SAME, (y, x)) == found[0]
 
 
 def test_an_argument_that_contains_itself_is_refused_at_once():
     loop = []
     loop += [loop, loop]
     with pytest.raises(ValueError, match="contains itself"):
-        rehearsal.signature(SAME, (loop,))
+        dry_run.signature(SAME, (loop,))
 
 
 def test_a_result_keeps_its_types_its_sharing_and_the_objects_that_existed():
@@ -356,10 +356,10 @@ def test_a_compiled_model_is_not_compiled_again_and_what_it_inlined_is_watched()
     target = torch.compile(model, backend=lambda graph, _: compiled.append(graph) or graph.forward)
     callee = cg.graphed(target)._cg_call
     with torch.no_grad():
-        rehearsal.trace(callee, (x,))
+        dry_run.trace(callee, (x,))
         graphs = len(compiled)
-        assert rehearsal.trace(callee, (x,))[1] == ""
-        watch = rehearsal.watch(callee, (x,))
+        assert dry_run.trace(callee, (x,))[1] == ""
+        watch = dry_run.watch(callee, (x,))
     assert len(compiled) == graphs
     model.model.norm.variance_epsilon = 0.5
     assert watch.difference(callee, (x,)).endswith("norm.variance_epsilon")
@@ -384,7 +384,7 @@ COUNTER = itertools.count()
 )
 def test_what_a_replay_would_skip_is_objected_to(target, cause):
     watched = Watched(target, torch.ones(2))
-    assert cause in rehearsal.trace(watched.callee, watched.values)[1]
+    assert cause in dry_run.trace(watched.callee, watched.values)[1]
 
 
 def test_the_fingerprint_tells_operators_shapes_and_scalars_apart():

@@ -132,7 +132,7 @@ struct NoCall final : detail::Call {
   detail::Tensors result_tensors(detail::Watch&) override { return {}; }
   detail::Tensors peek_result() override { return {}; }
   std::shared_ptr<detail::Watch> watch() override { return nullptr; }
-  std::unique_ptr<detail::Follower> follow() override { return nullptr; }
+  std::unique_ptr<detail::EffectMonitor> make_monitor() override { return nullptr; }
   void warn(const std::string&) override {}
 };
 

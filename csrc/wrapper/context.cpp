@@ -1,4 +1,4 @@
-#include "ledger.h"
+#include "context.h"
 
 #include <algorithm>
 
@@ -26,11 +26,11 @@ std::string sentence(const Reason& reason) {
 
 }  // namespace
 
-void Ledger::raise_if_strict(const Reason& reason) const {
+void WrapperContext::raise_if_strict(const Reason& reason) const {
   if (options.strict) throw CaptureError(subject() + " is strict, and " + sentence(reason));
 }
 
-void Ledger::explain(Call& call, const Reason& reason) {
+void WrapperContext::explain(Call& call, const Reason& reason) {
   rules->note_fallback();
   {
     const std::lock_guard lock(mutex_);
@@ -47,18 +47,18 @@ void Ledger::explain(Call& call, const Reason& reason) {
   call.warn(subject() + " falls back: " + sentence(reason));
 }
 
-void Ledger::note(const std::string& text) {
+void WrapperContext::note(const std::string& text) {
   const std::lock_guard lock(mutex_);
   add_once(notes_, text);
 }
 
-void Ledger::enter(const std::string& module, const std::shared_ptr<Graph>& graph) {
+void WrapperContext::enter(const std::string& module, const std::shared_ptr<Graph>& graph) {
   const std::lock_guard lock(mutex_);
   std::erase_if(graphs_, [](const auto& entry) { return entry.second.expired(); });
   graphs_.emplace_back(module, graph);
 }
 
-std::vector<std::pair<std::string, std::shared_ptr<Graph>>> Ledger::graphs() const {
+std::vector<std::pair<std::string, std::shared_ptr<Graph>>> WrapperContext::graphs() const {
   std::vector<std::pair<std::string, std::shared_ptr<Graph>>> live;
   const std::lock_guard lock(mutex_);
   for (const auto& [module, weak] : graphs_) {
@@ -67,7 +67,7 @@ std::vector<std::pair<std::string, std::shared_ptr<Graph>>> Ledger::graphs() con
   return live;
 }
 
-int64_t Ledger::room() const {
+int64_t WrapperContext::room() const {
   int64_t room = options.max_memory.value_or(0);
   if (!options.max_memory) {
     size_t free = 0;
@@ -83,9 +83,11 @@ int64_t Ledger::room() const {
   return room;
 }
 
-bool Ledger::may_capture() const { return !frozen && current_options().enable_stream_capture; }
+bool WrapperContext::may_capture() const {
+  return !frozen && current_options().enable_stream_capture;
+}
 
-std::shared_ptr<Pool> Ledger::shared_pool(c10::DeviceIndex device) const {
+std::shared_ptr<Pool> WrapperContext::shared_pool(c10::DeviceIndex device) const {
   const BackendOptions& backend = current_options();
   if (!backend.enable_memory_pooling) return nullptr;
   std::unique_lock lock(mutex_);
@@ -101,21 +103,21 @@ std::shared_ptr<Pool> Ledger::shared_pool(c10::DeviceIndex device) const {
   return nullptr;
 }
 
-void Ledger::share(const std::shared_ptr<Pool>& pool) {
+void WrapperContext::share(const std::shared_ptr<Pool>& pool) {
   if (!current_options().enable_memory_pooling || shared_pool(pool->device())) return;
   const std::lock_guard lock(mutex_);
   std::erase_if(shared_pools_, [](const auto& weak) { return weak.expired(); });
   shared_pools_.push_back(pool);
 }
 
-void Ledger::fill(Report& report) const {
+void WrapperContext::fill(Report& report) const {
   const std::lock_guard lock(mutex_);
   report.name = name();
   report.reasons = reasons_;
   report.notes = notes_;
 }
 
-void Ledger::clear() {
+void WrapperContext::clear() {
   frozen = false;
   const std::lock_guard lock(mutex_);
   graphs_.clear();

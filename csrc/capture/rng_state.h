@@ -16,22 +16,22 @@ namespace cudagraph_ext::detail {
 
 /// How a graph draws from one generator: its kernels read a seed and an offset from two words of
 /// the graph's own, so graphs on different streams never share them.
-struct Draw {
+struct RngState {
   at::Generator generator;
   int64_t* seed = nullptr;
   int64_t* offset = nullptr;
   uint64_t increment = 0;
 };
 
-using Draws = std::vector<Draw>;
+using RngStates = std::vector<RngState>;
 
 at::CUDAGeneratorImpl& impl_of(const at::Generator& generator);
 
-/// Appends the two stores for each draw that a head Transfer must make, with zeros for values.
-void append_placeholders(const Draws& draws, std::vector<Copy>& copies);
+/// Appends the two stores for each RNG state that a head Transfer must make, with zeros for values.
+void append_placeholders(const RngStates& rng_states, std::vector<Copy>& copies);
 
 /// Appends those stores for one launch, and advances the generators as the eager call would.
-void append_positions(const Draws& draws, c10::SmallVectorImpl<Copy>& copies);
+void append_positions(const RngStates& rng_states, c10::SmallVectorImpl<Copy>& copies);
 
 /// Whether cuDNN's RNNs would reseed their dropout on the next eager call, as after `manual_seed`.
 bool rnn_dropout_needs_reseeding(c10::DeviceIndex device);

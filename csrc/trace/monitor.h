@@ -8,11 +8,11 @@
 
 namespace cudagraph_ext::detail {
 
-/// What the language that makes a call knows about it. A frontend follows the call from its
+/// What the language that makes a call knows about it. A monitor follows the call from its
 /// construction to its destruction, which happen on the calling thread.
-class Frontend {
+class Monitor {
  public:
-  virtual ~Frontend() = default;
+  virtual ~Monitor() = default;
 
   /// The module that is running. Asked for every operator, on any thread, with no lock held.
   virtual std::string module() { return {}; }
@@ -34,8 +34,8 @@ class Frontend {
   virtual void unlocked(c10::function_ref<void()> work) { work(); }
 };
 
-/// Makes the frontend of a graph that is captured by hand. Python installs its own at import;
+/// Makes the monitor of a graph that is captured by hand. Python installs its own at import;
 /// without one, nodes have no module.
-std::function<std::unique_ptr<Frontend>()>& frontend_factory();
+std::function<std::unique_ptr<Monitor>()>& monitor_factory();
 
 }  // namespace cudagraph_ext::detail

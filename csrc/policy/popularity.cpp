@@ -1,4 +1,4 @@
-#include "cache_policy.h"
+#include "popularity.h"
 
 #include <algorithm>
 #include <utility>

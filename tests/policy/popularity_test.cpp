@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "../../csrc/policy/cache_policy.h"
+#include "../../csrc/policy/popularity.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -44,7 +44,7 @@ TEST(Popularity, CountsExactlyAndPeeksWithoutCounting) {
   }
 }
 
-TEST(Popularity, AmongEndlessStrangersFirstAndSecondSightingsAreExact) {
+TEST(Popularity, AmongEndlessNewSignaturesFirstAndSecondSightingsAreExact) {
   Popularity popularity;
   std::mt19937_64 random(1);
   uint64_t previous = random();

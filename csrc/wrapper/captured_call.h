@@ -20,11 +20,12 @@ using VersionBumps = std::vector<std::pair<WeakTensor, uint32_t>>;
 VersionBumps take_back_versions(const Outside& outside);
 
 /// One captured call: a graph, and all that makes launching it the same as making the call.
-struct Program {
-  Program(const Inputs& inputs, Outputs outputs) : inputs(inputs), outputs(std::move(outputs)) {}
-  ~Program();
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
+struct CapturedCall {
+  CapturedCall(const Inputs& inputs, Outputs outputs)
+      : inputs(inputs), outputs(std::move(outputs)) {}
+  ~CapturedCall();
+  CapturedCall(const CapturedCall&) = delete;
+  CapturedCall& operator=(const CapturedCall&) = delete;
 
   void learn_writes(const Recording& recording);
   /// Whether an input shares memory with an outside tensor, and one of them is written. The graph

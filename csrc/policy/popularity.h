@@ -7,7 +7,7 @@ namespace cudagraph_ext::detail {
 
 /// How often each signature was used lately, in fixed memory (64 KiB). Not thread-safe.
 ///
-/// Counts may be too low, never too high: a slot belongs to one hash, so a crowd of strangers
+/// Counts may be too low, never too high: a slot belongs to one hash, so a crowd of rare ones
 /// cannot add up to a popular signature. They halve every thousand uses or so, and fall sooner for
 /// a signature that has been absent for much longer than its count would suggest.
 class Popularity {

@@ -1,4 +1,4 @@
-#include "places.h"
+#include "guards.h"
 
 #include <c10/util/SmallVector.h>
 
@@ -17,10 +17,10 @@ PyObject* or_missing(PyObject* value) {
   return py::ellipsis().release().ptr();
 }
 
-/// A segment's door stands in a module's dict only while its parent runs.
-bool is_door(PyObject* value) {
-  static const py::handle door = package_name("_segments", "Door");
-  return reinterpret_cast<PyObject*>(Py_TYPE(value)) == door.ptr();
+/// A segment's interceptor stands in a module's dict only while its parent runs.
+bool is_interceptor(PyObject* value) {
+  static const py::handle interceptor = package_name("_segments", "Interceptor");
+  return reinterpret_cast<PyObject*>(Py_TYPE(value)) == interceptor.ptr();
 }
 
 /// Attributes have no order that matters, and one that is deleted and set again changes its place.
@@ -29,7 +29,7 @@ void read_dict(PyObject* dict, PyObject* names, std::vector<py::object>& values)
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0;) {
-    if (is_named(names, key) && !is_door(value)) items.emplace_back(key, value);
+    if (is_named(names, key) && !is_interceptor(value)) items.emplace_back(key, value);
   }
   if (names != Py_None) {
     std::ranges::sort(items, {}, [](const auto& item) { return PyObject_Hash(item.first); });
@@ -62,17 +62,17 @@ void read_cache(PyObject* cache, PyObject* dict, std::vector<py::object>& values
 
 }  // namespace
 
-void read_place(PlaceKind kind, PyObject* object, PyObject* detail,
-                std::vector<py::object>& values) {
+void read_guarded(GuardKind kind, PyObject* object, PyObject* detail,
+                  std::vector<py::object>& values) {
   const auto take = [&](PyObject* value) {
     values.push_back(py::reinterpret_steal<py::object>(or_missing(value)));
   };
   switch (kind) {
-    case PlaceKind::Dict:
+    case GuardKind::Dict:
       return read_dict(object, detail, values);
-    case PlaceKind::Attributes:
+    case GuardKind::Attributes:
       return read_dict(owned(PyObject_GetAttrString(object, "__dict__")).ptr(), detail, values);
-    case PlaceKind::Sequence: {
+    case GuardKind::Sequence: {
       // The base type's iterator, so that no subclass's code runs.
       PyTypeObject* base = Py_TYPE(object);
       while (base->tp_base != &PyBaseObject_Type && base != &PyODict_Type) base = base->tp_base;
@@ -80,22 +80,22 @@ void read_place(PlaceKind kind, PyObject* object, PyObject* detail,
         values.push_back(borrowed(item.ptr()));
       return;
     }
-    case PlaceKind::Cell:
+    case GuardKind::Cell:
       return take(PyCell_Get(object));
-    case PlaceKind::ContextVar: {
+    case GuardKind::ContextVar: {
       PyObject* value = nullptr;
       PyContextVar_Get(object, nullptr, &value);
       return take(value);
     }
-    case PlaceKind::Slot:
+    case GuardKind::Slot:
       return take(Py_TYPE(detail)->tp_descr_get(detail, object, nullptr));
-    case PlaceKind::Object:
+    case GuardKind::Object:
       values.push_back(borrowed(reinterpret_cast<PyObject*>(Py_TYPE(object))));
       if (detail != Py_None) take(PyObject_GenericGetDict(object, nullptr));
       return;
-    case PlaceKind::Cache:
+    case GuardKind::Cache:
       return read_cache(object, detail, values);
-    case PlaceKind::Buffer:
+    case GuardKind::Buffer:
       return;
   }
 }

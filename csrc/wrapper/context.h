@@ -18,9 +18,9 @@ namespace cudagraph_ext::detail {
 
 /// A wrapper's options and books: its graphs, its memory, and what it has to tell the user.
 /// Autograd nodes share it, as they may outlive the wrapper.
-class Ledger {
+class WrapperContext {
  public:
-  explicit Ledger(GraphedOptions given)
+  explicit WrapperContext(GraphedOptions given)
       : options(std::move(given)), rules(WrapperRules::make(name(), options.attributes)) {}
 
   /// Keeps a reason, and warns the first time that its cause comes up.

@@ -1,4 +1,4 @@
-#include "preludes.h"
+#include "prologues.h"
 
 #include <algorithm>
 
@@ -12,18 +12,18 @@ bool hits(const std::vector<uintptr_t>& addresses, const Access& access) {
 
 }  // namespace
 
-std::optional<Operator> find_prelude(const Operator& op,
-                                     std::span<const std::vector<uintptr_t>> leading) {
+std::optional<Instruction> find_prologue(const Instruction& op,
+                                         std::span<const std::vector<uintptr_t>> leading) {
   const auto main = std::ranges::max_element(op.accesses, {}, [](const Access& access) {
     return access.use == Use::Read ? access.end - access.begin : 0;
   });
   if (main == op.accesses.end()) return std::nullopt;
-  Operator prelude{op.name, op.module, op.region, {}, op.first_node, op.first_node, true, 0};
+  Instruction prologue{op.name, op.module, op.region, {}, op.first_node, op.first_node, true, 0};
   for (const std::vector<uintptr_t>& addresses : leading) {
     const auto written = [&](const Access& it) {
       return it.use != Use::Read && hits(addresses, it);
     };
-    if (prelude.end_node + 1 == op.end_node || hits(addresses, *main) ||
+    if (prologue.end_node + 1 == op.end_node || hits(addresses, *main) ||
         std::ranges::none_of(op.accesses, written)) {
       break;
     }
@@ -31,12 +31,12 @@ std::optional<Operator> find_prelude(const Operator& op,
     for (const Access& hit : op.accesses) {
       if (!hits(addresses, hit)) continue;
       std::ranges::copy_if(
-          op.accesses, std::back_inserter(prelude.accesses),
+          op.accesses, std::back_inserter(prologue.accesses),
           [&](const Access& it) { return it.begin < hit.end && hit.begin < it.end; });
     }
-    ++prelude.end_node;
+    ++prologue.end_node;
   }
-  return prelude.end_node == op.first_node ? std::nullopt : std::optional(prelude);
+  return prologue.end_node == op.first_node ? std::nullopt : std::optional(prologue);
 }
 
 }  // namespace cudagraph_ext::detail

@@ -1,4 +1,4 @@
-#include "stretches.h"
+#include "basic_blocks.h"
 
 #include <algorithm>
 #include <limits>
@@ -8,7 +8,7 @@ namespace {
 
 constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
 
-bool movable(const Operator& op, std::span<const NodeFacts> nodes) {
+bool movable(const Instruction& op, std::span<const NodeFacts> nodes) {
   return op.understood && op.first_node < op.end_node &&
          std::ranges::all_of(nodes.subspan(op.first_node, op.end_node - op.first_node),
                              &NodeFacts::understood);
@@ -16,10 +16,10 @@ bool movable(const Operator& op, std::span<const NodeFacts> nodes) {
 
 }  // namespace
 
-std::vector<Stretch> find_stretches(const CapturedGraph& graph, uint32_t longest) {
-  std::vector<const Operator*> tasks;
+std::vector<BasicBlock> find_basic_blocks(const CapturedGraph& graph, uint32_t longest) {
+  std::vector<const Instruction*> tasks;
   std::vector<uint32_t> task_of(graph.nodes.size(), kNone);
-  for (const Operator& op : graph.operators) {
+  for (const Instruction& op : graph.operators) {
     if (!movable(op, graph.nodes)) continue;
     std::fill(task_of.begin() + op.first_node, task_of.begin() + op.end_node,
               static_cast<uint32_t>(tasks.size()));
@@ -50,13 +50,13 @@ std::vector<Stretch> find_stretches(const CapturedGraph& graph, uint32_t longest
     if (to != kNone) continues[to] = false;
   }
 
-  std::vector<Stretch> stretches;
+  std::vector<BasicBlock> blocks;
   for (uint32_t task = 0; task < tasks.size(); ++task) {
-    if (!continues[task] || stretches.back().size() >= longest) stretches.emplace_back();
-    stretches.back().push_back(tasks[task]);
+    if (!continues[task] || blocks.back().size() >= longest) blocks.emplace_back();
+    blocks.back().push_back(tasks[task]);
   }
-  std::erase_if(stretches, [](const Stretch& stretch) { return stretch.size() < 2; });
-  return stretches;
+  std::erase_if(blocks, [](const BasicBlock& block) { return block.size() < 2; });
+  return blocks;
 }
 
 }  // namespace cudagraph_ext::detail

@@ -1,4 +1,4 @@
-// What a follower makes of the native functions that a call runs.
+// What a monitor makes of the native functions that a call runs.
 
 #include <torch/csrc/Stream.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -7,7 +7,7 @@
 #include "../../ir/words.h"
 #include "../../trace/tracer.h"
 #include "../../wrapper/skipping.h"
-#include "python_follower.h"
+#include "python_monitor.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -44,38 +44,38 @@ bool note_stream(PyObject* object) {
 
 }  // namespace
 
-PythonFollower* PythonFollower::current() {
+PythonMonitor* PythonMonitor::current() {
   const PyThreadState* thread = PyThreadState_Get();
   if (thread->c_profilefunc != on_event) return nullptr;
-  return static_cast<PythonFollower*>(PyCapsule_GetPointer(thread->c_profileobj, nullptr));
+  return static_cast<PythonMonitor*>(PyCapsule_GetPointer(thread->c_profileobj, nullptr));
 }
 
-bool PythonFollower::before_native(PyObject* callable, PyObject* first_argument) {
-  PythonFollower* follower = current();
-  if (follower == nullptr || follower->in_machinery()) return true;
+bool PythonMonitor::before_native(PyObject* callable, PyObject* first_argument) {
+  PythonMonitor* monitor = current();
+  if (monitor == nullptr || monitor->in_machinery()) return true;
   try {
     if (const auto call = NativeCall::of(callable, first_argument)) {
-      follower->on_native(*call, PyEval_GetFrame());
+      monitor->on_native(*call, PyEval_GetFrame());
     }
   } catch (const GraphError& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());  // A disabled kernel must not run.
     return false;
   } catch (const std::exception&) {
-    follower->disturbed_ = true;
+    monitor->disturbed_ = true;
   }
   return true;
 }
 
-void PythonFollower::after_native() {
-  PythonFollower* follower = current();
+void PythonMonitor::after_native() {
+  PythonMonitor* monitor = current();
   try {
-    if (follower != nullptr) follower->close_native(PyEval_GetFrame());
+    if (monitor != nullptr) monitor->close_native(PyEval_GetFrame());
   } catch (const std::exception&) {
-    follower->disturbed_ = true;
+    monitor->disturbed_ = true;
   }
 }
 
-const PythonFollower::KnownNative& PythonFollower::know(const NativeCall& call) {
+const PythonMonitor::KnownNative& PythonMonitor::know(const NativeCall& call) {
   auto known = found_->natives.find(call.key);
   if (known != found_->natives.end()) return known->second;
   std::string name = call.name();
@@ -87,7 +87,7 @@ const PythonFollower::KnownNative& PythonFollower::know(const NativeCall& call) 
   return found_->natives.emplace(call.key, std::move(native)).first->second;
 }
 
-void PythonFollower::on_native(const NativeCall& call, PyFrameObject* frame) {
+void PythonMonitor::on_native(const NativeCall& call, PyFrameObject* frame) {
   const KnownNative& native = know(call);
   if (native.role == NativeRole::Pure) {
     // No event tells of what `map` or `iter` goes on to call.
@@ -117,7 +117,7 @@ void PythonFollower::on_native(const NativeCall& call, PyFrameObject* frame) {
   }
 }
 
-void PythonFollower::close_native(PyFrameObject* frame) {
+void PythonMonitor::close_native(PyFrameObject* frame) {
   const auto open = found_->open_calls.find(std::this_thread::get_id());
   if (open == found_->open_calls.end() || open->second.empty() ||
       open->second.back().frame != frame) {
@@ -133,8 +133,7 @@ void PythonFollower::close_native(PyFrameObject* frame) {
   });
 }
 
-void PythonFollower::judge(const NativeCall& call, const KnownNative& native,
-                           PyFrameObject* frame) {
+void PythonMonitor::judge(const NativeCall& call, const KnownNative& native, PyFrameObject* frame) {
   const Author principal = principal_of(frame);
   bool harmless = principal == Author::Compiler;
   switch (native.role) {
@@ -191,8 +190,8 @@ void PythonFollower::judge(const NativeCall& call, const KnownNative& native,
 }
 
 /// A graph works on copies of its inputs, which are other objects at other addresses.
-void PythonFollower::judge_input_use(const NativeCall& call, const KnownNative& native,
-                                     PyFrameObject* frame) {
+void PythonMonitor::judge_input_use(const NativeCall& call, const KnownNative& native,
+                                    PyFrameObject* frame) {
   Tracer* tracer = Tracer::current();
   const at::Tensor* tensor = plain_tensor(call.subject);
   if (tracer == nullptr || (tensor == nullptr && call.subject != nullptr)) return;
@@ -211,8 +210,8 @@ void PythonFollower::judge_input_use(const NativeCall& call, const KnownNative& 
 }
 
 /// An event inside a capture is only an edge of the graph, and stands for nothing afterwards.
-void PythonFollower::judge_event(const NativeCall& call, const KnownNative& native,
-                                 PyFrameObject* frame) {
+void PythonMonitor::judge_event(const NativeCall& call, const KnownNative& native,
+                                PyFrameObject* frame) {
   // The stream that the other waits for has been seen to fork, or is the caller's.
   if (native.role == NativeRole::JoinsStreams && note_stream(call.subject)) return;
   const bool known = native.role != NativeRole::JoinsStreams && call.subject != nullptr &&
@@ -226,7 +225,7 @@ void PythonFollower::judge_event(const NativeCall& call, const KnownNative& nati
   }
 }
 
-std::optional<Reason> PythonFollower::closing_objection() const {
+std::optional<Reason> PythonMonitor::closing_objection() const {
   for (const auto& [event, _] : found_->events) {
     if (Py_REFCNT(event) == 1) continue;
     Reason reason = objection_to(NativeRole::RecordsEvent, "");

@@ -8,7 +8,7 @@
 namespace cudagraph_ext::detail {
 
 /// What holds a piece of Python state. The numbers are those of `_places.py`.
-enum class PlaceKind : uint8_t {
+enum class GuardKind : uint8_t {
   Dict,
   Sequence,
   Cell,
@@ -20,9 +20,9 @@ enum class PlaceKind : uint8_t {
   Cache,  ///< Of `functools`.
 };
 
-/// Appends what the place holds now, with keys and values in turn where it has keys. It runs no
+/// Appends what the guard holds now, with keys and values in turn where it has keys. It runs no
 /// Python code.
-void read_place(PlaceKind kind, PyObject* object, PyObject* detail,
-                std::vector<py::object>& values);
+void read_guarded(GuardKind kind, PyObject* object, PyObject* detail,
+                  std::vector<py::object>& values);
 
 }  // namespace cudagraph_ext::detail

@@ -10,12 +10,12 @@ namespace cudagraph_ext::detail {
 
 /// Holds a capture's blocks back for a while after their last use. The allocator would hand a
 /// freed block to the very next operator, and so chain it to work that it does not need.
-class Quarantine {
+class DelayedFree {
  public:
-  explicit Quarantine(const Allocations& allocations) : allocations_(allocations) {}
+  explicit DelayedFree(const Allocations& allocations) : allocations_(allocations) {}
 
-  void before(const Step& step);
-  void after(const Step& step);
+  void before(const RunningOperator& op);
+  void after(const RunningOperator& op);
 
  private:
   struct Held {
@@ -25,7 +25,7 @@ class Quarantine {
 
   [[nodiscard]] size_t budget() const;
   void hold(const c10::IValue& value);
-  void hold_scratch(const Operator& record);
+  void hold_scratch(const Instruction& record);
   void release();
 
   const Allocations& allocations_;

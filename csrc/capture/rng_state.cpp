@@ -1,4 +1,4 @@
-#include "draws.h"
+#include "rng_state.h"
 
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 
@@ -25,16 +25,16 @@ std::shared_mutex& generator_gate() {
   return *gate;
 }
 
-void append_placeholders(const Draws& draws, std::vector<Copy>& copies) {
-  for (const Draw& draw : draws)
-    copies.insert(copies.end(), {{nullptr, draw.seed, 0}, {nullptr, draw.offset, 0}});
+void append_placeholders(const RngStates& rng_states, std::vector<Copy>& copies) {
+  for (const RngState& rng : rng_states)
+    copies.insert(copies.end(), {{nullptr, rng.seed, 0}, {nullptr, rng.offset, 0}});
 }
 
-void append_positions(const Draws& draws, c10::SmallVectorImpl<Copy>& copies) {
-  for (const Draw& draw : draws) {
-    const Hold hold(draw.generator);
-    const at::PhiloxCudaState now = impl_of(draw.generator).philox_cuda_state(draw.increment);
-    copies.append({{nullptr, draw.seed, now.seed_.val}, {nullptr, draw.offset, now.offset_.val}});
+void append_positions(const RngStates& rng_states, c10::SmallVectorImpl<Copy>& copies) {
+  for (const RngState& rng : rng_states) {
+    const Hold hold(rng.generator);
+    const at::PhiloxCudaState now = impl_of(rng.generator).philox_cuda_state(rng.increment);
+    copies.append({{nullptr, rng.seed, now.seed_.val}, {nullptr, rng.offset, now.offset_.val}});
   }
 }
 

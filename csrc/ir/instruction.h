@@ -9,7 +9,7 @@
 namespace cudagraph_ext::detail {
 
 /// An outermost operator of a captured call. Operators are listed in the order in which they ran.
-struct Operator {
+struct Instruction {
   std::string name{};    ///< "aten::linear"; empty for kernels that no operator launched.
   std::string module{};  ///< "encoder.layer.3"; in a backward pass, the forward's module.
   std::string region{};  ///< Nested regions are joined with dots.

@@ -18,18 +18,19 @@ namespace cudagraph_ext::detail {
 
 /// Follows a call with a profile hook: which module is running, which code has run, and what it
 /// does that a replay would skip. The hook calls no Python code, which Dynamo might try to compile.
-class PythonFollower : public Follower {
+class PythonMonitor : public EffectMonitor {
  public:
   enum class Purpose : uint8_t {
     Judge,  ///< Whether a replay could stand in for the call.
     Name,   ///< Only its modules and launches.
   };
 
-  /// `site` is a `_segments.Site`, or None for a graph made by hand. It takes the GIL as it needs.
-  PythonFollower(py::handle site, Purpose purpose);
-  ~PythonFollower() override;
-  PythonFollower(const PythonFollower&) = delete;
-  PythonFollower& operator=(const PythonFollower&) = delete;
+  /// `info` is a `_segments.TargetInfo`, or None for a graph made by hand. It takes the GIL as it
+  /// needs.
+  PythonMonitor(py::handle info, Purpose purpose);
+  ~PythonMonitor() override;
+  PythonMonitor(const PythonMonitor&) = delete;
+  PythonMonitor& operator=(const PythonMonitor&) = delete;
 
   std::string module() override;
   std::string location() override;
@@ -82,7 +83,7 @@ class PythonFollower : public Follower {
 
   /// All that needs the GIL to die.
   struct Findings {
-    py::object site;
+    py::object info;
     py::object token;
     py::object root;
     py::capsule self;
@@ -108,7 +109,7 @@ class PythonFollower : public Follower {
   void enter_optimizer(PyFrameObject* frame);
 
   // In python_follower_natives.cpp.
-  static PythonFollower* current();
+  static PythonMonitor* current();
   static bool before_native(PyObject* callable, PyObject* first_argument);
   static void after_native();
   const KnownNative& know(const NativeCall& call);

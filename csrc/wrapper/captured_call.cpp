@@ -1,4 +1,4 @@
-#include "program.h"
+#include "captured_call.h"
 
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
@@ -10,7 +10,7 @@
 
 #include "../capture/capture_turn.h"
 #include "../capture/fft_plans.h"
-#include "../compat/torch_compat.h"
+#include "../compat/versions.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -36,7 +36,7 @@ void mark_spent(at::TensorList outputs, const std::vector<size_t>& spent) {
 }  // namespace
 
 // The pool's memory can go back to the device only if no block of it is held when the graph goes.
-Program::~Program() {
+CapturedCall::~CapturedCall() {
   backup_storage.clear();
   [[maybe_unused]] const Outputs dropped = std::move(outputs);
 }
@@ -55,7 +55,7 @@ VersionBumps take_back_versions(const Outside& outside) {
   return bumped;
 }
 
-void Program::learn_writes(const Recording& recording) {
+void CapturedCall::learn_writes(const Recording& recording) {
   const auto& storages = recording.outside.storages;
   if (std::ranges::none_of(storages, &OutsideStorage::written) &&
       std::ranges::none_of(inputs.spans(), &Inputs::Span::written)) {
@@ -66,7 +66,7 @@ void Program::learn_writes(const Recording& recording) {
   std::ranges::sort(outside_written_);
 }
 
-bool Program::entangled(at::TensorList tensors) const {
+bool CapturedCall::entangled(at::TensorList tensors) const {
   if (outside_written_.empty()) return false;
   return std::ranges::any_of(inputs.spans(), [&](const Inputs::Span& span) {
     const void* data = storage_data(tensors[span.leader].storage());
@@ -76,12 +76,12 @@ bool Program::entangled(at::TensorList tensors) const {
   });
 }
 
-bool Program::alive() const {
+bool CapturedCall::alive() const {
   return graph->captured() && !recording().pool->retired() && recording().outside.holds() &&
          (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses());
 }
 
-Match Program::check(at::TensorList tensors) const {
+Match CapturedCall::check(at::TensorList tensors) const {
   if (!alive() || (rnn_dropout && rnn_dropout_needs_reseeding(recording().pool->device()))) {
     return Match::Gone;
   }
@@ -89,7 +89,7 @@ Match Program::check(at::TensorList tensors) const {
   return gradients.hold() && !entangled(tensors) && !toggled ? Match::Holds : Match::Differs;
 }
 
-Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* positions) {
+Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Position>* positions) {
   Pool& pool = *recording().pool;
   const c10::cuda::CUDAGuard device(pool.device());
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(pool.device());
@@ -114,17 +114,18 @@ Tensors Program::run(Call& call, at::TensorList tensors, std::vector<Position>* 
   inputs.gather(tensors, gather);
   inputs.scatter(tensors, scatter);
   const Outputs::Storages storages = outputs.allocate(scatter);
-  const size_t first_draw = gather.size();
+  const size_t first_rng_store = gather.size();
   const auto launch = [&] { Engine::launch(*graph, gather, scatter, stream); };
   // A launch may wait for a generator that a capture holds, and that capture for the interpreter.
-  if (Engine::size(*graph) > kLongLaunch || !recording().draws.empty() || CaptureTurn::is_taken()) {
+  if (Engine::size(*graph) > kLongLaunch || !recording().rng_states.empty() ||
+      CaptureTurn::is_taken()) {
     call.unlocked(launch);
   } else {
     launch();
   }
 
   // From here on the host works while the GPU does.
-  for (size_t i = first_draw; positions != nullptr && i < gather.size(); i += 2) {
+  for (size_t i = first_rng_store; positions != nullptr && i < gather.size(); i += 2) {
     positions->push_back({gather[i].value, gather[i + 1].value});
   }
   inputs.bump_versions(tensors);

@@ -1,4 +1,4 @@
-#include "python_follower.h"
+#include "python_monitor.h"
 
 #include <frameobject.h>
 
@@ -33,22 +33,22 @@ py::object module_of(PyFrameObject* frame) {
 
 }  // namespace
 
-PythonFollower::PythonFollower(py::handle site, Purpose purpose)
+PythonMonitor::PythonMonitor(py::handle info, Purpose purpose)
     : judges_(purpose == Purpose::Judge), self_contained_(judges_) {
   const py::gil_scoped_acquire gil;
   // The first uses of these import, which must not happen in the hook.
   is_module(Py_None);
   if (PyFrameObject* frame = PyEval_GetFrame()) is_library(code_of(frame)), role_of(code_of(frame));
   auto found = std::make_unique<Findings>();
-  found->site = borrowed(site.ptr());
+  found->info = borrowed(info.ptr());
   found->self = py::capsule(this);
-  found->root = site.is_none() ? py::none() : py::object(site.attr("module"));
-  if (!site.is_none()) prefix_ = site.attr("prefix").cast<std::string>();
+  found->root = info.is_none() ? py::none() : py::object(info.attr("module"));
+  if (!info.is_none()) prefix_ = info.attr("prefix").cast<std::string>();
   found->call_events.emplace(before_native, after_native);
   if (judges_) {
-    known_uncompiled_ = site.attr("knowledge").attr("is_uncompiled")().cast<bool>();
+    known_uncompiled_ = info.attr("knowledge").attr("is_uncompiled")().cast<bool>();
     only_rank_ = owned_name("_guards.objections", "is_only_rank")().cast<bool>();
-    found->token = site.attr("knowledge").attr("begin")();
+    found->token = info.attr("knowledge").attr("begin")();
   }
   found_ = std::move(found);
   if (!found_->root.is_none()) name_tree(found_->root.ptr(), prefix_);
@@ -57,7 +57,7 @@ PythonFollower::PythonFollower(py::handle site, Purpose purpose)
   hook();
 }
 
-PythonFollower::~PythonFollower() {
+PythonMonitor::~PythonMonitor() {
   const py::gil_scoped_acquire gil;
   if (!finished_) unhook();
   resume_collector();
@@ -65,43 +65,43 @@ PythonFollower::~PythonFollower() {
   found_.reset();
 }
 
-void PythonFollower::hook() {
+void PythonMonitor::hook() {
   const PyThreadState* thread = PyThreadState_Get();
   found_->displaced[std::this_thread::get_id()].push_back(
       {thread->c_profilefunc, borrowed(thread->c_profileobj)});
   PyEval_SetProfile(on_event, found_->self.ptr());
 }
 
-void PythonFollower::unhook() {
+void PythonMonitor::unhook() {
   auto& displaced = found_->displaced[std::this_thread::get_id()];
   if (displaced.empty()) return;
   PyEval_SetProfile(displaced.back().function, displaced.back().argument.ptr());
   displaced.pop_back();
 }
 
-void PythonFollower::enter_backward() {
+void PythonMonitor::enter_backward() {
   if (!judges_ || disturbed_ || std::this_thread::get_id() == origin_) return;
   const py::gil_scoped_acquire gil;
   hook();
 }
 
-void PythonFollower::leave_backward() {
+void PythonMonitor::leave_backward() {
   if (!judges_ || std::this_thread::get_id() == origin_) return;
   const py::gil_scoped_acquire gil;
   unhook();
 }
 
-void PythonFollower::unlocked(c10::function_ref<void()> work) {
+void PythonMonitor::unlocked(c10::function_ref<void()> work) {
   std::optional<py::gil_scoped_release> released;
   if (PyGILState_Check() != 0) released.emplace();
   work();
 }
 
-void PythonFollower::resume_collector() {
+void PythonMonitor::resume_collector() {
   if (std::exchange(paused_collector_, false)) PyGC_Enable();
 }
 
-void PythonFollower::finish() {
+void PythonMonitor::finish() {
   if (std::exchange(finished_, true)) return;
   const py::gil_scoped_acquire gil;
   unhook();
@@ -112,10 +112,10 @@ void PythonFollower::finish() {
   found_->natives.clear();
   if (!judges_) return;
   const auto objection = closing_objection();
-  const py::object followed = owned_name("_guards.knowledge", "Followed")(
+  const py::object followed = owned_name("_guards.knowledge", "Monitored")(
       found_->code, found_->wide_types, found_->in_operators, found_->receivers, compiled_,
       hashed_input_, warned_, objected_);
-  const py::tuple verdict = found_->site.attr("learn")(found_->token, followed, found_->children);
+  const py::tuple verdict = found_->info.attr("learn")(found_->token, followed, found_->children);
   found_new_code_ = verdict[0].cast<bool>();
   {
     const std::lock_guard lock(mutex_);
@@ -125,12 +125,12 @@ void PythonFollower::finish() {
   if (!verdict[1].is_none()) object(to_reason(verdict[1]));
 }
 
-std::string PythonFollower::module() {
+std::string PythonMonitor::module() {
   const std::lock_guard lock(mutex_);
   return scopes_.empty() ? prefix_ : scopes_.back().module;
 }
 
-std::string PythonFollower::location() {
+std::string PythonMonitor::location() {
   if (!judges_ || finished_) return {};
   const py::gil_scoped_acquire gil;
   for (PyFrameObject* frame = PyEval_GetFrame(); frame != nullptr; frame = caller_of(frame)) {
@@ -140,26 +140,26 @@ std::string PythonFollower::location() {
   return {};
 }
 
-void PythonFollower::object(Reason reason) {
+void PythonMonitor::object(Reason reason) {
   if (!on_objection) return;
   objected_ = true;
   // Ending a capture waits for locks whose holders may be waiting for the GIL.
   unlocked([&] { on_objection(std::move(reason)); });
 }
 
-bool PythonFollower::in_machinery() const {
+bool PythonMonitor::in_machinery() const {
   return std::this_thread::get_id() == origin_ && !scopes_.empty() &&
          scopes_.back().role == Role::Machinery;
 }
 
-int PythonFollower::on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument) {
-  auto& follower = *static_cast<PythonFollower*>(PyCapsule_GetPointer(self, nullptr));
+int PythonMonitor::on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument) {
+  auto& monitor = *static_cast<PythonMonitor*>(PyCapsule_GetPointer(self, nullptr));
   try {
     if (what == PyTrace_RETURN) {
-      follower.on_return(frame);
+      monitor.on_return(frame);
     } else if (what == PyTrace_CALL) {
-      if (!follower.in_machinery() || role_of(code_of(frame)) == Role::Compiler) {
-        follower.on_call(frame);
+      if (!monitor.in_machinery() || role_of(code_of(frame)) == Role::Compiler) {
+        monitor.on_call(frame);
       }
     } else if (!kHasCallEvents && what == PyTrace_C_CALL) {
       return before_native(argument, nullptr) ? 0 : -1;
@@ -167,12 +167,12 @@ int PythonFollower::on_event(PyObject* self, PyFrameObject* frame, int what, PyO
       after_native();
     }
   } catch (const std::exception&) {
-    follower.disturbed_ = true;  // The user's code must not fail for our sake.
+    monitor.disturbed_ = true;  // The user's code must not fail for our sake.
   }
   return 0;
 }
 
-void PythonFollower::on_return(PyFrameObject* frame) {
+void PythonMonitor::on_return(PyFrameObject* frame) {
   close_native(frame);
   if (std::this_thread::get_id() != origin_ || scopes_.empty() || scopes_.back().frame != frame) {
     return;
@@ -185,7 +185,7 @@ void PythonFollower::on_return(PyFrameObject* frame) {
   if (on_return) on_return();
 }
 
-void PythonFollower::on_call(PyFrameObject* frame) {
+void PythonMonitor::on_call(PyFrameObject* frame) {
   PyCodeObject* code = code_of(frame);
   const auto [known, fresh] = roles_.try_emplace(code, Role::None);
   if (fresh) {
@@ -235,7 +235,7 @@ void PythonFollower::on_call(PyFrameObject* frame) {
   }
 }
 
-void PythonFollower::note_locals(PyFrameObject* frame) {
+void PythonMonitor::note_locals(PyFrameObject* frame) {
   const py::handle code(reinterpret_cast<PyObject*>(code_of(frame)));
   for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
     found_->wide_types.add(py::make_tuple(code, py::type::handle_of(local)));
@@ -243,14 +243,14 @@ void PythonFollower::note_locals(PyFrameObject* frame) {
 }
 
 /// Only torch's dispatcher may hold such a function, or the object whose method it is.
-void PythonFollower::note_callback(PyFrameObject* frame) {
+void PythonMonitor::note_callback(PyFrameObject* frame) {
   found_->in_operators.add(py::handle(reinterpret_cast<PyObject*>(code_of(frame))));
   if (const py::object self = local_of(frame, "self")) {
     found_->receivers[py::int_(address(self.ptr()))] = self;
   }
 }
 
-void PythonFollower::enter_optimizer(PyFrameObject* frame) {
+void PythonMonitor::enter_optimizer(PyFrameObject* frame) {
   py::object restore = owned_name("_skipped_steps", "hide_gradients")(local_of(frame, "args"));
   if (restore.is_none()) return;
   left_out_work_ = true;
@@ -258,7 +258,7 @@ void PythonFollower::enter_optimizer(PyFrameObject* frame) {
         std::move(restore)});
 }
 
-void PythonFollower::enter_module(PyFrameObject* frame) {
+void PythonMonitor::enter_module(PyFrameObject* frame) {
   const py::object called = module_of(frame);
   if (!called) return;
   const bool in_child = !scopes_.empty() && scopes_.back().in_child;
@@ -272,7 +272,7 @@ void PythonFollower::enter_module(PyFrameObject* frame) {
         in_child || !is_root});
 }
 
-void PythonFollower::name_tree(PyObject* module, const std::string& name) {
+void PythonMonitor::name_tree(PyObject* module, const std::string& name) {
   PyObject* dict = dict_of(module);
   if (!names_.try_emplace(dict, name).second) return;
   found_->named.append(py::handle(dict));
@@ -284,7 +284,7 @@ void PythonFollower::name_tree(PyObject* module, const std::string& name) {
   }
 }
 
-void PythonFollower::push(Scope scope) {
+void PythonMonitor::push(Scope scope) {
   const std::lock_guard lock(mutex_);
   scopes_.push_back(std::move(scope));
 }

@@ -10,16 +10,16 @@
 #include <utility>
 #include <vector>
 
-#include "../policy/cache_policy.h"
+#include "../policy/popularity.h"
 #include "autograd/pair.h"
 #include "observation.h"
 
 namespace cudagraph_ext::detail {
 
-/// A signature under one state of all that is watched. Until it is captured it has no program.
+/// A signature under one state of all that is watched. Until it is captured it has no graph.
 struct Variant {
   std::shared_ptr<Observation> seen;
-  std::shared_ptr<Program> program;
+  std::shared_ptr<CapturedCall> captured;
   std::shared_ptr<Pair> pair;
 
   bool operator==(const Variant&) const = default;
@@ -27,7 +27,7 @@ struct Variant {
 
 using Variants = std::vector<Variant>;
 
-/// One signature's place in the cache. The site's lock protects it.
+/// One signature's place in the cache. The cache's lock protects it.
 struct Entry {
   Signature signature;
   /// Replaced and never changed, so that guards are checked without the lock.
@@ -58,7 +58,7 @@ struct Entry {
 };
 
 /// What signatures that differ only in shapes and numbers have shown.
-struct Family {
+struct ShapeGroup {
   int novel_streak = 0;
   uint32_t refusals = 0;
   bool captured = false;
@@ -66,12 +66,12 @@ struct Family {
 
 /// One callable that a wrapper replays, with its cache: the target, or a segment of it. Whatever
 /// a member takes out of the cache it moves to `dropped`, to be destroyed after the lock is gone.
-class Site {
+class CallCache {
  public:
-  Site(std::string module, bool segment) : module(std::move(module)), segment(segment) {}
+  CallCache(std::string module, bool segment) : module(std::move(module)), segment(segment) {}
 
   [[nodiscard]] std::shared_ptr<Entry> find(const Signature& signature) const;
-  [[nodiscard]] Family& family_of(const Signature& signature);
+  [[nodiscard]] ShapeGroup& shape_group_of(const Signature& signature);
   /// The places in use: one for each variant, and one for a signature that has none.
   [[nodiscard]] size_t size() const;
 
@@ -98,10 +98,10 @@ class Site {
 
   std::mutex mutex;
   std::unordered_multimap<uint64_t, std::shared_ptr<Entry>> entries;
-  std::unordered_map<uint64_t, Family> families;
+  std::unordered_map<uint64_t, ShapeGroup> shape_groups;
   Popularity popularity;
-  size_t strangers = 0;   ///< How many signatures it has met.
-  bool followed = false;  ///< Whether the door has seen which code a call runs.
+  size_t signatures_met = 0;  ///< How many signatures it has met.
+  bool followed = false;      ///< Whether the frontend has seen which code a call runs.
 };
 
 }  // namespace cudagraph_ext::detail

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "../ir/instruction.h"
 #include "../ir/node_facts.h"
-#include "../ir/operator.h"
 
 namespace cudagraph_ext::detail {
 
@@ -20,7 +20,7 @@ struct Edge {
 
 /// A captured graph as plain data. Every edge leads to a later node.
 struct CapturedGraph {
-  std::span<const Operator> operators;
+  std::span<const Instruction> operators;
   std::span<const NodeFacts> nodes;
   std::span<const Edge> edges;
 };
@@ -28,9 +28,9 @@ struct CapturedGraph {
 /// Understood operators that were captured one directly after the other, with no other stream
 /// leaving or joining between them. Nothing outside can tell in which order they run, so only
 /// they are reordered: that is what makes everything else a barrier.
-using Stretch = std::vector<const Operator*>;
+using BasicBlock = std::vector<const Instruction*>;
 
-/// The stretches of two to `longest` operators, in order. Operators without nodes are left out.
-std::vector<Stretch> find_stretches(const CapturedGraph& graph, uint32_t longest);
+/// The blocks of two to `longest` operators, in order. Operators without nodes are left out.
+std::vector<BasicBlock> find_basic_blocks(const CapturedGraph& graph, uint32_t longest);
 
 }  // namespace cudagraph_ext::detail

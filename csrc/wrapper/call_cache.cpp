@@ -1,27 +1,27 @@
-#include "site.h"
+#include "call_cache.h"
 
 #include <algorithm>
 
 namespace cudagraph_ext::detail {
 namespace {
 
-constexpr size_t kMaxFamilies = 1024;
+constexpr size_t kMaxShapeGroups = 1024;
 
 }  // namespace
 
-std::shared_ptr<Entry> Site::find(const Signature& signature) const {
+std::shared_ptr<Entry> CallCache::find(const Signature& signature) const {
   for (auto [at, end] = entries.equal_range(signature.hash()); at != end; ++at) {
     if (at->second->signature == signature) return at->second;
   }
   return nullptr;
 }
 
-Family& Site::family_of(const Signature& signature) {
-  if (families.size() > kMaxFamilies) families.clear();
-  return families[signature.family()];
+ShapeGroup& CallCache::shape_group_of(const Signature& signature) {
+  if (shape_groups.size() > kMaxShapeGroups) shape_groups.clear();
+  return shape_groups[signature.shape_group()];
 }
 
-size_t Site::size() const {
+size_t CallCache::size() const {
   size_t places = 0;
   for (const auto& [_, entry] : entries) {
     const Variants& variants = *entry->variants;
@@ -34,7 +34,8 @@ size_t Site::size() const {
   return places;
 }
 
-std::shared_ptr<Entry> Site::admit(const Signature& signature, size_t limit, Variants& dropped) {
+std::shared_ptr<Entry> CallCache::admit(const Signature& signature, size_t limit,
+                                        Variants& dropped) {
   if (size() >= limit && !displace(signature, false, dropped)) return nullptr;
   auto entry = std::make_shared<Entry>();
   entry->signature = signature;
@@ -42,13 +43,13 @@ std::shared_ptr<Entry> Site::admit(const Signature& signature, size_t limit, Var
   return entry;
 }
 
-bool Site::displace(const Signature& signature, bool with_graphs, Variants& dropped) {
+bool CallCache::displace(const Signature& signature, bool with_graphs, Variants& dropped) {
   auto least = entries.end();
   uint32_t least_uses = 0;
   for (auto at = entries.begin(); at != entries.end(); ++at) {
-    const auto has_program = [](const Variant& variant) { return variant.program != nullptr; };
+    const auto is_captured = [](const Variant& variant) { return variant.captured != nullptr; };
     if (at->first == signature.hash()) continue;
-    if (with_graphs && std::ranges::none_of(*at->second->variants, has_program)) continue;
+    if (with_graphs && std::ranges::none_of(*at->second->variants, is_captured)) continue;
     const uint32_t uses = popularity.peek(at->first);
     if (least == entries.end() || uses < least_uses)
       std::tie(least, least_uses) = std::pair(at, uses);
@@ -68,7 +69,7 @@ bool Site::displace(const Signature& signature, bool with_graphs, Variants& drop
   return true;
 }
 
-void Site::add(Entry& entry, Variant variant) {
+void CallCache::add(Entry& entry, Variant variant) {
   auto variants = std::make_shared<Variants>(*entry.variants);
   variants->push_back(std::move(variant));
   entry.variants = std::move(variants);

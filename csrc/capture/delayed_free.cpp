@@ -1,4 +1,4 @@
-#include "quarantine.h"
+#include "delayed_free.h"
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -16,11 +16,11 @@ constexpr size_t kBudgetShare = 32;  ///< Between those, the budget is this part
 
 }  // namespace
 
-size_t Quarantine::budget() const {
+size_t DelayedFree::budget() const {
   return std::clamp(allocations_.peak_bytes() / kBudgetShare, kLeastBudget, kMostBudget);
 }
 
-void Quarantine::hold(const c10::IValue& value) {
+void DelayedFree::hold(const c10::IValue& value) {
   for_each_tensor(value, [&](const at::Tensor& tensor) {
     if (!tensor.is_cuda() || !is_plain(*tensor.unsafeGetTensorImpl())) return;
     const c10::Storage& storage = tensor.storage();
@@ -33,7 +33,7 @@ void Quarantine::hold(const c10::IValue& value) {
 
 // Scratch memory, such as cuDNN's, is in no tensor and is free again by now. The allocator takes
 // the best fit, so asking for the same size gets that block back.
-void Quarantine::hold_scratch(const Operator& record) {
+void DelayedFree::hold_scratch(const Instruction& record) {
   for (const Access& access : record.accesses) {
     const size_t bytes = access.end - access.begin;
     if (access.use != Use::Allocate || bytes > kLargestScratch) continue;
@@ -44,7 +44,7 @@ void Quarantine::hold_scratch(const Operator& record) {
   }
 }
 
-void Quarantine::release() {
+void DelayedFree::release() {
   std::erase_if(held_,
                 [&](const auto& entry) { return entry.second.last_use + kOperators < now_; });
   std::vector<const Held*> dead;
@@ -66,16 +66,16 @@ void Quarantine::release() {
   }
 }
 
-void Quarantine::before(const Step& step) {
-  if (!step.is_outermost) return;
+void DelayedFree::before(const RunningOperator& op) {
+  if (!op.is_outermost) return;
   release();
-  for (const c10::IValue& value : arguments_of(step.facts, step.event)) hold(value);
+  for (const c10::IValue& value : arguments_of(op.facts, op.event)) hold(value);
 }
 
-void Quarantine::after(const Step& step) {
-  for (const c10::IValue& value : results_of(step.facts, step.event)) hold(value);
-  if (!step.is_outermost || step.outermost.first_node == step.outermost.end_node) return;
-  hold_scratch(step.outermost);
+void DelayedFree::after(const RunningOperator& op) {
+  for (const c10::IValue& value : results_of(op.facts, op.event)) hold(value);
+  if (!op.is_outermost || op.outermost.first_node == op.outermost.end_node) return;
+  hold_scratch(op.outermost);
   ++now_;
 }
 

@@ -28,12 +28,12 @@ uint64_t signature(py::handle callee, const py::tuple& values) {
 /// Makes the call. Returns its fingerprint, the cause of any objection, and its rebuilt result.
 py::tuple trace(py::handle callee, const py::tuple& values) {
   return with_call(callee, values, [](LiveCall& call) {
-    const auto follower = call.follow();
-    Tracing tracing(follower.get());
+    const auto monitor = call.make_monitor();
+    Tracing tracing(monitor.get());
     tracing->footprint().declare_inputs(call.inputs);
-    follower->on_objection = [&](Reason reason) { tracing->object(std::move(reason)); };
+    monitor->on_objection = [&](Reason reason) { tracing->object(std::move(reason)); };
     call.run_with(call.inputs);
-    follower->finish();
+    monitor->finish();
     tracing.stop();
     const auto watch = call.watch();
     auto objection = watch->objection() ? watch->objection() : tracing->trace().objection;
@@ -52,10 +52,10 @@ py::tuple trace(py::handle callee, const py::tuple& values) {
 /// Makes the call. Returns whether a graph could hold what it uploads.
 bool is_self_contained(py::handle callee, const py::tuple& values) {
   return with_call(callee, values, [](LiveCall& call) {
-    const auto follower = call.follow();
+    const auto monitor = call.make_monitor();
     call.run();
-    follower->finish();
-    return follower->is_self_contained();
+    monitor->finish();
+    return monitor->is_self_contained();
   });
 }
 
@@ -71,8 +71,8 @@ std::optional<std::string> difference(Watch& watch, py::handle callee, const py:
 
 }  // namespace
 
-void bind_rehearsal(py::module_& parent) {
-  py::module_ module = parent.def_submodule("_rehearsal");
+void bind_dry_run(py::module_& parent) {
+  py::module_ module = parent.def_submodule("_dry_run");
   py::class_<Watch, std::shared_ptr<Watch>>(module, "Watch").def("difference", difference);
   module.def("signature", signature).def("trace", trace).def("watch", watch);
   module.def("is_self_contained", is_self_contained);
