@@ -41,7 +41,8 @@ class Capture::State : public Probe {
         settings_(std::move(settings)),
         device_guard_(settings_.pool->device()),
         caller_(c10::cuda::getCurrentCUDAStream()),
-        stream_(settings_.stream ? *settings_.stream : settings_.pool->stream()) {}
+        stream_(settings_.stream ? *settings_.stream
+                                 : settings_.pool->stream_for(settings_.stream_priority)) {}
 
   void begin(Monitor* monitor) {
     if (is_capturing(caller_) || is_capturing(stream_)) throw CaptureError(kNestedCapture);

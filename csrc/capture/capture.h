@@ -22,6 +22,7 @@ struct CaptureSettings {
   std::shared_ptr<Pool> pool;
   CaptureMode mode = CaptureMode::THREAD_LOCAL;
   std::optional<c10::cuda::CUDAStream> stream;  ///< The pool's own if not given.
+  int stream_priority = 0;                      ///< Of the pool's stream.
   /// Spend some memory so that independent operators do not share any.
   bool for_overlap = true;
   /// Set for a wrapper's capture, which may be left: this is called on the capture stream, the

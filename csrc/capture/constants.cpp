@@ -4,8 +4,8 @@
 
 #include <utility>
 
+#include "../driver/copy.h"
 #include "../driver/error.h"
-#include "../driver/transfer.h"
 
 namespace cudagraph_ext::detail {
 namespace {

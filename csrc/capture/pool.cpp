@@ -10,7 +10,6 @@
 #include <map>
 #include <vector>
 
-#include "../graph/options.h"
 #include "disposal.h"
 
 namespace cudagraph_ext::detail {
@@ -83,7 +82,8 @@ Pool::Pool(c10::DeviceIndex device, c10::MempoolId_t id, bool reusable, bool man
   allocator::createOrIncrefPool(device, id, managed ? managed_allocator() : nullptr);
 }
 
-std::shared_ptr<Pool> Pool::make(c10::DeviceIndex device, std::optional<c10::MempoolId_t> id) {
+std::shared_ptr<Pool> Pool::make(c10::DeviceIndex device, bool managed,
+                                 std::optional<c10::MempoolId_t> id) {
   at::globalContext().lazyInitDevice(at::kCUDA);
   const c10::MempoolId_t handle = id ? *id : at::cuda::graph_pool_handle();
   const std::lock_guard lock(pools().mutex);
@@ -92,21 +92,20 @@ std::shared_ptr<Pool> Pool::make(c10::DeviceIndex device, std::optional<c10::Mem
   std::shared_ptr<Pool> pool = known.lock();
   if (pool == nullptr) {
     hold_host_pool(handle);
-    pool.reset(new Pool(device, handle, false, current_options().enable_unified_memory),
-               dispose_pool);
+    pool.reset(new Pool(device, handle, false, managed), dispose_pool);
     known = pool;
   }
   return pool;
 }
 
-std::shared_ptr<Pool> Pool::make_private(c10::DeviceIndex device) {
+std::shared_ptr<Pool> Pool::make_private(c10::DeviceIndex device, bool managed) {
   empty_stranded_pools();
   const std::lock_guard lock(pools().mutex);
   auto& idle = pools().idle_handles;
   if (idle.empty()) hold_host_pool(idle.emplace_back(at::cuda::graph_pool_handle()));
   const c10::MempoolId_t handle = idle.back();
   idle.pop_back();
-  return {new Pool(device, handle, true, current_options().enable_unified_memory), dispose_pool};
+  return {new Pool(device, handle, true, managed), dispose_pool};
 }
 
 // The count on the host pool is never given back, so a user's handle works again later.
@@ -126,13 +125,16 @@ Pool::~Pool() {
   }
 }
 
-c10::cuda::CUDAStream Pool::stream() {
-  const int priority = current_options().default_stream_priority;
+c10::cuda::CUDAStream Pool::stream_for(int priority) {
   if (!stream_ || stream_->priority() != priority) {
     const c10::cuda::CUDAGuard guard(device_);
     stream_.emplace(device_, priority);
   }
-  return c10::cuda::getStreamFromExternal(stream_->get(), device_);
+  return stream();
+}
+
+c10::cuda::CUDAStream Pool::stream() const {
+  return c10::cuda::getStreamFromExternal(stream_.value().get(), device_);
 }
 
 void Pool::keep_stream() {

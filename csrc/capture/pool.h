@@ -24,12 +24,12 @@ struct PoolRetired : GraphError {
 /// the stream that first took it. Launches that use one pool take turns.
 class Pool {
  public:
-  /// A new pool with the current options, or the one that a torch pool handle names.
-  static std::shared_ptr<Pool> make(c10::DeviceIndex device,
-                                    std::optional<c10::MempoolId_t> id = std::nullopt);
+  /// A new pool, of `managed` memory or not, or the one that a torch pool handle names.
+  static std::shared_ptr<Pool> make(c10::DeviceIndex device, bool managed,
+                                    std::optional<c10::MempoolId_t> id);
   /// A new pool whose handle nobody keeps, so that a later one may have it again. Torch keeps
   /// tens of kilobytes for each handle that it has ever seen. Hold the capture turn.
-  static std::shared_ptr<Pool> make_private(c10::DeviceIndex device);
+  static std::shared_ptr<Pool> make_private(c10::DeviceIndex device, bool managed);
   ~Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
@@ -37,8 +37,10 @@ class Pool {
   [[nodiscard]] c10::MempoolId_t id() const { return id_; }
   [[nodiscard]] c10::DeviceIndex device() const { return device_; }
   [[nodiscard]] bool managed() const { return managed_; }
-  /// The private stream for captures, with the priority that the options ask for now.
-  [[nodiscard]] c10::cuda::CUDAStream stream();
+  /// The private stream for a capture at this priority.
+  [[nodiscard]] c10::cuda::CUDAStream stream_for(int priority);
+  /// The one that the latest capture was given.
+  [[nodiscard]] c10::cuda::CUDAStream stream() const;
   /// Keeps the stream from other pools, because a tape that outlives this one will run on it.
   void keep_stream();
 

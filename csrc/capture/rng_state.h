@@ -6,7 +6,7 @@
 #include <shared_mutex>
 #include <vector>
 
-#include "../driver/transfer.h"
+#include "../driver/copy.h"
 
 namespace at {
 struct CUDAGeneratorImpl;

@@ -5,10 +5,11 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/SmallVector.h>
 
+#include <cstring>
 #include <optional>
 
-#include "../trace/outside.h"
 #include "extent.h"
+#include "placement.h"
 
 namespace cudagraph_ext::detail {
 
@@ -46,6 +47,14 @@ inline at::Tensor make_tensor(c10::Storage storage, const Placement& placement, 
 
 inline uint32_t version_of(const c10::TensorImpl& tensor) {
   return tensor.version_counter().enabled() ? tensor.version_counter().current_version() : 0;
+}
+
+/// Tensors that share a counter have the same one of these. Torch has no other way to ask.
+inline const void* identity_of(const c10::VariableVersion& counter) {
+  const void* record = nullptr;
+  static_assert(sizeof counter == sizeof record);
+  std::memcpy(static_cast<void*>(&record), &counter, sizeof record);
+  return record;
 }
 
 inline void set_version(const c10::TensorImpl& tensor, uint32_t version) {

@@ -1,8 +1,16 @@
 #pragma once
 
-#include "clock.h"
+#include <cstdint>
 
 namespace cudagraph_ext::detail {
+
+/// GPU time of the launches that have finished, in nanoseconds.
+struct ClockReading {
+  uint64_t count = 0;
+  uint64_t total = 0;
+  uint64_t last = 0;
+  uint64_t shortest = 0;
+};
 
 /// A clock's side on the device.
 struct ClockState {

@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "../driver/transfer.h"
 #include "../graph/catalog.h"
 #include "../graph/rules.h"
+#include "transfer.h"
 
 namespace cudagraph_ext::detail {
 

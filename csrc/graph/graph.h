@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "../capture/capture_mode.h"
+#include "../driver/copy.h"
 #include "../driver/error.h"
-#include "../driver/transfer.h"
 #include "../ir/node_filter.h"
 #include "debug_print_options.h"
 #include "kernel_node_attribute.h"

@@ -68,7 +68,7 @@ std::shared_ptr<Pool> GraphState::pool_for_capture() {
       return catalog_->pool();
     }
   }
-  return Pool::make(device_, given_pool_);
+  return Pool::make(device_, current_options().enable_unified_memory, given_pool_);
 }
 
 void GraphState::begin_capture(std::shared_ptr<Graph> self,
@@ -86,6 +86,7 @@ void GraphState::begin_capture(std::shared_ptr<Graph> self,
     settings.pool = pool_for_capture();
     settings.mode = open->mode;
     settings.stream = stream;
+    settings.stream_priority = current_options().default_stream_priority;
     if (monitor_factory()) open->monitor = monitor_factory()();
     open->capture.emplace(std::move(turn), std::move(settings), open->monitor.get());
     const std::lock_guard lock(mutex_);

@@ -6,24 +6,13 @@
 #include <string_view>
 
 #include "../capture/capture_mode.h"
+#include "../ir/printable.h"
 #include "../policy/device_ranking.h"
 #include "kernel_node_attribute.h"
 
-// How values are written in messages, and how users write them.
+// How users write the values of enums.
 
 namespace cudagraph_ext::detail {
-
-/// A user's text with its control characters escaped, so that it stays on one line of a log.
-std::string printable(std::string_view text);
-/// `printable`, between single quotes.
-std::string in_quotes(std::string_view text);
-
-/// "(2, 1, 1)"
-template <class Number>
-std::string spell(const std::array<Number, 3>& extent) {
-  return "(" + std::to_string(extent[0]) + ", " + std::to_string(extent[1]) + ", " +
-         std::to_string(extent[2]) + ")";
-}
 
 /// An enum's names, in the order of its values.
 template <class Enum>

@@ -11,28 +11,12 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-const void* data_of(const c10::TensorImpl& tensor) { return storage_data(tensor.unsafe_storage()); }
-
 bool is_there(const OutsideStorage& guard) {
   return !guard.storage.expired() &&
          storage_data(*guard.storage._unsafe_get_target()) == guard.data;
 }
 
 }  // namespace
-
-Placement Placement::of(const c10::TensorImpl& tensor) {
-  return {data_of(tensor),
-          tensor.storage_offset(),
-          tensor.dtype(),
-          {tensor.sizes().begin(), tensor.sizes().end()},
-          {tensor.strides().begin(), tensor.strides().end()}};
-}
-
-bool Placement::matches(const c10::TensorImpl& tensor) const {
-  return data_of(tensor) == storage_data && tensor.storage_offset() == offset &&
-         tensor.dtype() == dtype && tensor.sizes().equals(sizes) &&
-         tensor.strides().equals(strides);
-}
 
 // A weak reference keeps the object's memory, so reading it is safe without the cost of locking.
 bool Outside::holds() const {

@@ -6,10 +6,9 @@
 #include <string>
 #include <vector>
 
-namespace cudagraph_ext::detail {
+#include "../compat/placement.h"
 
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+namespace cudagraph_ext::detail {
 
 /// Between two calls the records of a large model's tensors leave the processor's caches, and
 /// waiting for them one after another would take most of a replay's time.
@@ -19,18 +18,6 @@ inline void prefetch(const void* record, size_t bytes) {
   for (size_t at = 0; at < bytes; at += 64)
     __builtin_prefetch(static_cast<const char*>(record) + at);
 }
-
-/// Where a tensor's elements lie and what they are.
-struct Placement {
-  const void* storage_data = nullptr;
-  int64_t offset = 0;
-  caffe2::TypeMeta dtype;
-  c10::SmallVector<int64_t, 4> sizes;
-  c10::SmallVector<int64_t, 4> strides;
-
-  static Placement of(const c10::TensorImpl& tensor);
-  [[nodiscard]] bool matches(const c10::TensorImpl& tensor) const;
-};
 
 struct OutsideTensor {
   WeakTensor tensor;

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "../compat/tensors.h"
-#include "../driver/transfer.h"
+#include "../driver/copy.h"
 #include "../trace/monitor.h"
 #include "../trace/reason.h"
 #include "signature.h"

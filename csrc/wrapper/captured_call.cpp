@@ -18,14 +18,6 @@ namespace {
 /// A launch of more nodes than this takes long enough to let other threads have the interpreter.
 constexpr size_t kLongLaunch = 32;
 
-/// Tensors that share a counter have the same one of these. Torch has no other way to ask.
-const void* identity_of(const c10::VariableVersion& counter) {
-  const void* record = nullptr;
-  static_assert(sizeof counter == sizeof record);
-  std::memcpy(static_cast<void*>(&record), &counter, sizeof record);
-  return record;
-}
-
 void mark_spent(at::TensorList outputs, const std::vector<size_t>& spent) {
   const auto node = compat::make_node<torch::autograd::Error>(
       "Trying to backward through the graph a second time: the wrapped call has run this backward "

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "../graph/options.h"
 #include "skipping.h"
 
 namespace cudagraph_ext::detail {
@@ -313,7 +314,9 @@ std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
   }
   settings.for_overlap = context_->options.optimize && room >= kOverlapBytes;
   settings.lends = seen.lends && !settings.pool;
-  if (!settings.pool) settings.pool = Pool::make_private(seen.device);
+  if (!settings.pool) {
+    settings.pool = Pool::make_private(seen.device, current_options().enable_unified_memory);
+  }
   return settings;
 }
 

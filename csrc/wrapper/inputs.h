@@ -4,7 +4,7 @@
 
 #include "../compat/extent.h"
 #include "../compat/tensors.h"
-#include "../driver/transfer.h"
+#include "../driver/copy.h"
 #include "../trace/footprint.h"
 
 namespace cudagraph_ext::detail {

@@ -8,6 +8,7 @@
 
 #include "../capture/disposal.h"
 #include "../capture/fft_plans.h"
+#include "../graph/options.h"
 #include "opaque_kernels.h"
 #include "skipping.h"
 #include "trial.h"
@@ -95,6 +96,7 @@ class Recorder {
     settings.pool = settings_.pool;
     settings.mode = CaptureMode::RELAXED;
     settings.stream = settings_.stream;
+    settings.stream_priority = current_options().default_stream_priority;
     settings.for_overlap = settings_.for_overlap;
     settings.before_launch = [this] {
       Copies copies;

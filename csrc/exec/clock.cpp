@@ -5,9 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "clock_state.h"
-#include "error.h"
-#include "streams.h"
+#include "../driver/error.h"
+#include "../driver/streams.h"
 
 namespace cudagraph_ext::detail {
 namespace {

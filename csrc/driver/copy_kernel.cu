@@ -1,4 +1,4 @@
-#include "transfer_kernel.h"
+#include "copy_kernel.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -22,7 +22,7 @@ template <class Word>
 __device__ void copy_block(const char* __restrict__ from, char* __restrict__ to, uint32_t bytes) {
   const uint32_t words = bytes / sizeof(Word);
 #pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < words; i += kTransferThreads) {
+  for (uint32_t i = threadIdx.x; i < words; i += kCopyThreads) {
     reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
   }
   const uint32_t rest = words * sizeof(Word) + threadIdx.x;
@@ -30,15 +30,15 @@ __device__ void copy_block(const char* __restrict__ from, char* __restrict__ to,
 }
 
 __device__ void copy_changes(const char* from, const char* original, char* to, uint32_t bytes) {
-  for (uint32_t i = threadIdx.x; i < bytes; i += kTransferThreads) {
+  for (uint32_t i = threadIdx.x; i < bytes; i += kCopyThreads) {
     if (from[i] != original[i]) to[i] = from[i];
   }
 }
 
 /// The last block keeps the clock, so that no copy waits for it.
 template <uint32_t Capacity>
-__global__ void __launch_bounds__(kTransferThreads)
-    transfer(const __grid_constant__ TransferParameters<Capacity> parameters) {
+__global__ void __launch_bounds__(kCopyThreads)
+    transfer(const __grid_constant__ CopyParameters<Capacity> parameters) {
   if (blockIdx.x == gridDim.x - 1) {
     if (threadIdx.x == 0 && parameters.clock) stamp(*parameters.clock, parameters.published);
     return;
@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(kTransferThreads)
     if (threadIdx.x == 0) *static_cast<uint64_t*>(copy.to) = copy.value;
     return;
   }
-  const uint64_t begin = (blockIdx.x - parameters.first_block[low]) * kTransferBlockBytes;
+  const uint64_t begin = (blockIdx.x - parameters.first_block[low]) * kCopyBlockBytes;
   const uint64_t left = copy.value - begin;
-  const auto bytes = static_cast<uint32_t>(left < kTransferBlockBytes ? left : kTransferBlockBytes);
+  const auto bytes = static_cast<uint32_t>(left < kCopyBlockBytes ? left : kCopyBlockBytes);
   const char* from = static_cast<const char*>(copy.from) + begin;
   char* to = static_cast<char*>(copy.to) + begin;
   const auto misalignment = reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to);
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kTransferThreads)
 
 }  // namespace
 
-const void* transfer_kernel(uint32_t capacity) {
+const void* copy_kernel(uint32_t capacity) {
   return capacity == kFewCopies ? reinterpret_cast<const void*>(transfer<kFewCopies>)
                                 : reinterpret_cast<const void*>(transfer<kManyCopies>);
 }

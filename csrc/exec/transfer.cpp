@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "error.h"
-#include "transfer_kernel.h"
+#include "../driver/copy_launch.h"
+#include "../driver/error.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -13,44 +13,7 @@ size_t node_count(size_t copies) {
   return std::max<size_t>(1, (copies + kManyCopies - 1) / kManyCopies);
 }
 
-std::span<const Copy> share_of(std::span<const Copy> copies, size_t node) {
-  const auto rest = copies.subspan(node * kManyCopies);
-  return rest.first(std::min<size_t>(rest.size(), kManyCopies));
-}
-
-template <uint32_t Capacity, class Apply>
-void describe(std::span<const Copy> copies, ClockState* clock, ClockReading* published,
-              Apply apply) {
-  TransferParameters<Capacity> parameters{
-      clock, published, static_cast<uint32_t>(copies.size()), {}, {}};
-  uint32_t blocks = 0;
-  for (size_t i = 0; i < copies.size(); ++i) {
-    parameters.first_block[i] = blocks;
-    parameters.copies[i] = copies[i];
-    blocks += copies[i].from == nullptr
-                  ? 1
-                  : (copies[i].value + kTransferBlockBytes - 1) / kTransferBlockBytes;
-  }
-  void* arguments[] = {&parameters};
-  cudaKernelNodeParams launch{};
-  launch.func = const_cast<void*>(transfer_kernel(Capacity));
-  launch.gridDim = dim3(blocks + 1);
-  launch.blockDim = dim3(kTransferThreads);
-  launch.kernelParams = arguments;
-  apply(launch);
-}
-
 }  // namespace
-
-void copy_now(cudaStream_t stream, std::span<const Copy> copies) {
-  for (size_t i = 0; i * kManyCopies < copies.size(); ++i) {
-    describe<kManyCopies>(share_of(copies, i), nullptr, nullptr, [&](const auto& launch) {
-      check(cudaLaunchKernel(launch.func, launch.gridDim, launch.blockDim, launch.kernelParams, 0,
-                             stream),
-            "copy a call's tensors");
-    });
-  }
-}
 
 template <class Apply>
 void Transfer::with_parameters(size_t node, Apply apply) const {
@@ -59,9 +22,9 @@ void Transfer::with_parameters(size_t node, Apply apply) const {
   ClockReading* published = end_ == End::Tail ? published_ : nullptr;
   const auto copies = share_of(copies_, node);
   if (copies.size() <= kFewCopies) {
-    describe<kFewCopies>(copies, clock, published, apply);
+    with_copy_launch<kFewCopies>(copies, clock, published, apply);
   } else {
-    describe<kManyCopies>(copies, clock, published, apply);
+    with_copy_launch<kManyCopies>(copies, clock, published, apply);
   }
 }
 

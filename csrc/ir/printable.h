@@ -1,0 +1,21 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+
+namespace cudagraph_ext::detail {
+
+/// A user's text with its control characters escaped, so that it stays on one line of a log.
+std::string printable(std::string_view text);
+/// `printable`, between single quotes.
+std::string in_quotes(std::string_view text);
+
+/// "(2, 1, 1)"
+template <class Number>
+std::string spell(const std::array<Number, 3>& extent) {
+  return "(" + std::to_string(extent[0]) + ", " + std::to_string(extent[1]) + ", " +
+         std::to_string(extent[2]) + ")";
+}
+
+}  // namespace cudagraph_ext::detail
