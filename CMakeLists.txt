@@ -4,27 +4,38 @@ project(cudagraph_ext VERSION 0.1.0 LANGUAGES CXX)
 option(CUDAGRAPH_EXT_PYTHON "Build the Python package" ON)
 option(CUDAGRAPH_EXT_TESTS "Build the C++ tests" OFF)
 option(CUDAGRAPH_EXT_BENCHMARKS "Build the C++ benchmarks" OFF)
+option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
 set(CUDAGRAPH_EXT_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/torch_cudagraph_ext"
     CACHE PATH "The folder that receives the Python package's built files")
 
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 
-# The engine. Its two lowest folders compile without torch's precompiled headers.
+# Parsing torch's headers takes most of a file's time, so each folder is compiled as one file.
+function(add_folders target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  foreach(folder IN LISTS ARGN)
+    file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*.cu)
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+    target_sources(${target} PRIVATE ${sources})
+  endforeach()
+endfunction()
 
-file(GLOB plan_sources CONFIGURE_DEPENDS csrc/ir/*.cpp csrc/passes/*.cpp csrc/policy/*.cpp)
-add_library(cudagraph_ext_plan OBJECT ${plan_sources})
+# The engine. Its lowest folders compile without torch's precompiled headers.
 
-file(GLOB driver_sources CONFIGURE_DEPENDS csrc/driver/*.cpp csrc/driver/*.cu)
-add_library(cudagraph_ext_driver OBJECT ${driver_sources})
+add_library(cudagraph_ext_plain OBJECT)
+add_folders(cudagraph_ext_plain csrc/ir csrc/passes csrc/policy)
+
+add_library(cudagraph_ext_driver OBJECT)
+add_folders(cudagraph_ext_driver csrc/driver)
 target_link_libraries(cudagraph_ext_driver PRIVATE cudagraph_ext::torch)
 
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS
-     csrc/compat/*.cpp csrc/trace/*.cpp csrc/capture/*.cpp csrc/exec/*.cpp csrc/graph/*.cpp
-     csrc/wrapper/*.cpp csrc/frontends/ops/*.cpp csrc/frontends/torchscript/*.cpp)
-add_library(cudagraph_ext SHARED ${engine_sources})
+add_library(cudagraph_ext SHARED)
+add_folders(cudagraph_ext csrc/compat csrc/trace csrc/capture csrc/exec csrc/graph csrc/wrapper
+            csrc/wrapper/autograd csrc/frontends/ops csrc/frontends/torchscript)
 target_link_libraries(cudagraph_ext
-  PRIVATE cudagraph_ext_plan cudagraph_ext_driver ${CMAKE_DL_LIBS}
+  PRIVATE cudagraph_ext_plain cudagraph_ext_driver ${CMAKE_DL_LIBS}
   PUBLIC cudagraph_ext::torch)
 # Much that torch declares it does not export. That should fail here, and not at the first call.
 target_link_options(cudagraph_ext PRIVATE LINKER:--no-undefined)
@@ -40,8 +51,8 @@ function(link_engine target)
 endfunction()
 
 if(CUDAGRAPH_EXT_PYTHON)
-  file(GLOB python_sources CONFIGURE_DEPENDS csrc/frontends/python/*.cpp)
-  Python_add_library(_C MODULE WITH_SOABI ${python_sources})
+  Python_add_library(_C MODULE WITH_SOABI)
+  add_folders(_C csrc/frontends/python)
   link_engine(_C)
   target_link_libraries(_C PRIVATE "${TORCH_ROOT}/lib/libtorch_python.so")
   # Symbols stay visible so that the module and the engine share their inline variables. pybind11

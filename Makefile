@@ -62,11 +62,11 @@ lint:
 	$(IN_VENV) python -m mypy
 
 # Apart from `lint` because it takes about as long as a build. It has a build folder of its own
-# since clang cannot read GCC's precompiled header.
+# since clang cannot read GCC's precompiled header, and so that each file must compile alone.
 tidy:
 	$(call prepare)
 	$(configure) -B build/tidy $(everything) -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-		-DCUDAGRAPH_EXT_PACKAGE_DIR="$(CURDIR)/build/tidy/package"
+		-DCMAKE_UNITY_BUILD=OFF -DCUDAGRAPH_EXT_PACKAGE_DIR="$(CURDIR)/build/tidy/package"
 	@printf '%s\n' $(filter-out examples/%,$(filter %.cpp,$(CPP_SOURCES))) | \
 		xargs -t -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p build/tidy
 

@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "../csrc/passes/rewiring.h"
+#include "../csrc/passes/passes.h"
 
 namespace {
 
@@ -50,20 +50,18 @@ Instruction all_to_all(uint32_t i, uint32_t /*count*/) {
 }
 
 double planning_ms(Instruction (*make)(uint32_t, uint32_t), uint32_t count) {
-  std::vector<Instruction> operators;
-  std::vector<Edge> edges;
+  Program program;
   for (uint32_t i = 0; i < count; ++i) {
-    Instruction& op = operators.emplace_back(make(i, count));
+    Instruction& op = program.instructions.emplace_back(make(i, count));
     op.first_node = i;
     op.end_node = i + 1;
-    if (i > 0) edges.push_back({i - 1, i});
+    if (i > 0) program.edges.push_back({i - 1, i});
   }
-  const std::vector<NodeFacts> nodes(count, {.blocks = 32, .threads_per_block = 256});
-
+  program.nodes.assign(count, {.blocks = 32, .threads_per_block = 256});
   std::vector<double> times;
   for (int run = 0; run < 5; ++run) {
     const auto start = std::chrono::steady_clock::now();
-    if (!plan_lanes({operators, nodes, edges})) std::puts("(no plan)");
+    if (improve(program).edges == program.edges) std::puts("(no plan)");
     const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
     times.push_back(time.count());
   }

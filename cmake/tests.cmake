@@ -1,4 +1,4 @@
-# Two test programs: the planner's, which needs neither torch nor CUDA, and the engine's.
+# Two test programs: one for the folders that need neither torch nor CUDA, and one for the rest.
 
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
@@ -13,19 +13,24 @@ set(gtest_libraries GTest::gtest_main $<TARGET_NAME_IF_EXISTS:GTest::gmock>)
 
 enable_testing()
 
-file(GLOB plan_test_sources CONFIGURE_DEPENDS
-     tests/ir/*_test.cpp tests/passes/*_test.cpp tests/policy/*_test.cpp)
-add_executable(plan_tests ${plan_test_sources})
-target_link_libraries(plan_tests PRIVATE cudagraph_ext_plan ${gtest_libraries})
+set(recorded "${PROJECT_SOURCE_DIR}/tests/data/programs.tar.xz")
+file(ARCHIVE_EXTRACT INPUT "${recorded}" DESTINATION "${PROJECT_BINARY_DIR}/programs")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${recorded}")
 
-file(GLOB_RECURSE engine_test_sources CONFIGURE_DEPENDS tests/*_test.cpp)
-list(REMOVE_ITEM engine_test_sources ${plan_test_sources})
-add_executable(engine_tests ${engine_test_sources})
+add_executable(plain_tests)
+add_folders(plain_tests tests/ir tests/passes tests/policy)
+target_link_libraries(plain_tests PRIVATE cudagraph_ext_plain ${gtest_libraries})
+target_compile_definitions(plain_tests PRIVATE
+  RECORDED_PROGRAMS="${PROJECT_BINARY_DIR}/programs"
+  CONTRIBUTORS_GUIDE="${PROJECT_SOURCE_DIR}/docs/contributing.md")
+
+add_executable(engine_tests)
+add_folders(engine_tests tests/trace tests/graph tests/frontends/torchscript)
 link_engine(engine_tests)
 target_link_libraries(engine_tests PRIVATE ${gtest_libraries})
 
 # One process for each program, since loading torch takes longer than most tests.
-foreach(program plan_tests engine_tests)
+foreach(program plain_tests engine_tests)
   add_test(NAME ${program} COMMAND ${program})
   set_tests_properties(${program} PROPERTIES TIMEOUT 600)
 endforeach()

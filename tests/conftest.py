@@ -17,11 +17,26 @@ def pytest_configure(config):
     torch.set_num_threads(1)
 
 
+def lacks_gpu(reason):
+    if os.environ.get("CUDAGRAPH_EXT_REQUIRE_GPU") == "1":
+        pytest.fail("no CUDA device, and CUDAGRAPH_EXT_REQUIRE_GPU=1", pytrace=False)
+    pytest.skip(reason)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        if os.environ.get("CUDAGRAPH_EXT_REQUIRE_GPU") == "1":
-            pytest.fail("no CUDA device, and CUDAGRAPH_EXT_REQUIRE_GPU=1", pytrace=False)
-        pytest.skip("needs a CUDA device")
+        lacks_gpu("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    from programs import compared_without_a_gpu
+
+    compared_without_a_gpu.clear()
+    result = yield
+    if compared_without_a_gpu:
+        lacks_gpu("without a CUDA device, `compare` holds eager against eager")
+    return result
 
 
 @pytest.fixture(autouse=True)

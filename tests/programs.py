@@ -10,7 +10,8 @@ on inputs that change with every call, and returns all that a user could observe
     compare(program)                       # captured whole
     compare(program, replayed="segments")
 
-Without a GPU a wrapper only calls its target, so the bits are compared and the replays are not.
+Without a GPU a wrapper only calls its target. The program still runs, but a test that passes has
+then held eager against eager, so `conftest.py` reports it as skipped.
 """
 
 import contextlib
@@ -39,6 +40,9 @@ WIDTH = 16
 # How many calls it takes, with room to spare, until a call or its segments are replayed.
 CALLS = 6
 SEGMENT_CALLS = 24
+
+compared_without_a_gpu = []
+"""The programs of the test that is running."""
 
 
 def assert_same_bits(actual, expected, where="result"):
@@ -155,6 +159,8 @@ def compare(program, *, replayed="whole", at_least=1, **options):
                 _assert_replayed(cg.explain(wrapper), replayed, at_least)
     except AssertionError as error:
         raise AssertionError(f"{error}\n{wrap.explanation()}") from error
+    if not ON_GPU:
+        compared_without_a_gpu.append(program)
     return wrap
 
 

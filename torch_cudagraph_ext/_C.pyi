@@ -1,7 +1,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, final, overload
+from typing import Any, ClassVar, final, overload
 
 import torch
 
@@ -175,9 +175,25 @@ class Wrapper:
     ) -> tuple[
         str, int, int, list[tuple[str, int, int]], list[tuple[str, str, str, str]], list[str], str
     ]: ...
-    def calls(self) -> int: ...
     def freeze(self) -> None: ...
     def reset(self) -> None: ...
+
+class _GuardKind:
+    DICT: ClassVar[_GuardKind]
+    SEQUENCE: ClassVar[_GuardKind]
+    CELL: ClassVar[_GuardKind]
+    CONTEXT_VAR: ClassVar[_GuardKind]
+    SLOT: ClassVar[_GuardKind]
+    ATTRIBUTES: ClassVar[_GuardKind]
+    OBJECT: ClassVar[_GuardKind]
+    BUFFER: ClassVar[_GuardKind]
+    CACHE: ClassVar[_GuardKind]
+    TENSOR: ClassVar[_GuardKind]
+    SCRIPT_MODULE: ClassVar[_GuardKind]
+    INPUT_IDENTITY: ClassVar[_GuardKind]
+    INPUT_VERSION: ClassVar[_GuardKind]
+    INPUT_BASE: ClassVar[_GuardKind]
+    GRADIENTS: ClassVar[_GuardKind]
 
 class _BetweenCaptures:
     def __enter__(self) -> None: ...
@@ -186,8 +202,9 @@ class _BetweenCaptures:
 _HAS_CALL_EVENTS: bool
 _MAX_GUARDED_BYTES: int
 
-def _is_too_small(callee: Callable[..., Any], /) -> bool: ...
-def _has_replayed(callee: Callable[..., Any], /) -> bool: ...
+def _is_worth_intercepting(callee: Callable[..., Any], /) -> bool: ...
+def _is_library_file(file: str, /) -> bool: ...
+def _program_text(graph: Graph, /) -> str: ...
 def _native_class_name(cls: type, /) -> str: ...
 def _objection_to_unseen_call(function: object, /) -> str | None: ...
 def _script_settling_calls() -> int: ...

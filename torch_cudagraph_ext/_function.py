@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from . import _C
-from ._wrapper import Options, Wrapper, callee_for, recipe
+from ._wrapper import Options, Wrapper, callee_for, recipe, wrap
 
 
 class GraphedFunction(Wrapper):
@@ -51,3 +51,6 @@ class GraphedFunction(Wrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GraphedFunction":
         return GraphedFunction(copy.deepcopy(self._cg_original, memo), self._cg_options)
+
+
+wrap.register(Callable, GraphedFunction)  # type: ignore[call-overload]

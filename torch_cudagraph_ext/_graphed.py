@@ -1,13 +1,11 @@
 """The one line."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from torch.nn import Module
-
-from ._function import GraphedFunction
-from ._module import wrap_module
-from ._wrapper import Options, Rule
+from . import _function, _module  # noqa: F401  (they register with `wrap`)
+from ._wrapper import Options, Rule, wrap
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 _DECORATOR: Any = object()
@@ -78,16 +76,6 @@ def graphed(
         attributes=attributes,
     )
 
-    def wrap(target: Any) -> Any:
-        if isinstance(target, Module):
-            return wrap_module(target, options)
-        if isinstance(target, type) or not callable(target):
-            kind = (
-                f"the class {target.__name__}"
-                if isinstance(target, type)
-                else type(target).__name__
-            )
-            raise TypeError(f"graphed takes a module, a function or a method; found {kind}")
-        return GraphedFunction(target, options)
-
-    return wrap if target is _DECORATOR else wrap(target)
+    return (
+        functools.partial(wrap, options=options) if target is _DECORATOR else wrap(target, options)
+    )

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from . import _C
-from ._wrapper import Options, Wrapper, callee_for, recipe
+from ._wrapper import Options, Wrapper, callee_for, recipe, wrap
 
 # What Lightning, `Module.compile` and Hugging Face assign must not reach the original through the
 # shared dict: it refers to the wrapper.
@@ -130,6 +130,7 @@ def _forward_of(module: Module, engine: _C.Wrapper) -> Callable[..., Any]:
     return functools.update_wrapper(forward, original, updated=())
 
 
+@wrap.register(Module)
 def wrap_module(module: Module, options: Options) -> Module:
     wrapper: Module = object.__new__(_subclass_of(type(module)))
     engine = _C.Wrapper(options.for_engine(type(module).__name__))

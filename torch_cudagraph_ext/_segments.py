@@ -19,12 +19,6 @@ from ._guards.state import State
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
 _CALL, _FORWARD = "_compiled_call_impl", "forward"
 
-# A piece in which nothing could be replayed is left alone for this many of the wrapper's calls.
-_REST = 64
-# Listing the pieces takes longer than replaying a small one, so a list serves this many calls. An
-# outdated list costs speed alone: a new child runs eagerly, and nobody calls an old one.
-_SURVEY = 16
-
 _interceptors_lock = threading.RLock()
 
 
@@ -34,15 +28,15 @@ class Interceptor(Proxy):
     Nothing stays behind, so the model is as its user wrote it whenever no wrapper is running it.
     """
 
-    __slots__ = ("_cg_original", "callees", "ever_entered")
+    __slots__ = ("_cg_original", "callees", "ever_called")
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self._cg_original = original
         self.callees: dict[int, Callable[..., Any]] = {}
-        self.ever_entered = False
+        self.ever_called = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.ever_entered = True
+        self.ever_called = True
         return self.callees.get(threading.get_ident(), self._cg_original)(*args, **kwargs)
 
     @property
@@ -57,10 +51,6 @@ class Segment(NamedTuple):
     key: str
     interceptor: Interceptor
     callee: Callable[..., Any]
-    info: "TargetInfo"
-
-    def rests(self, now: int) -> bool:
-        return now < self.info.rests_until and not _C._has_replayed(self.callee)
 
 
 Interceptions = list[tuple[dict[str, Any], str, Interceptor]]
@@ -75,7 +65,6 @@ class TargetInfo:
         self.module = module
         self.prefix = prefix
         self.knowledge = Knowledge()
-        self.rests_until = 0
         self._engine = engine
         self._target = target
         self._runs_hooks = hooks
@@ -83,7 +72,7 @@ class TargetInfo:
         self._called_names: set[str] = set()
         self._segments: dict[tuple[int, str], Segment] = {}
         self._promising: list[Segment] = []
-        self._next_survey = 0
+        self._outdated = True
 
     def state(self, arguments: list[object], constants: list[object]) -> State:
         kinds: list[object] = [it for it in constants if isinstance(it, type | enum.Enum)]
@@ -100,62 +89,56 @@ class TargetInfo:
         self._called_names.update(name for _, name in children.values())
         if children:
             self._called = [(weakref.ref(child), name) for child, name in children.values()]
-        self._next_survey = 0
+        self._outdated = True
         return new, self.knowledge.end(token)
 
-    def intercept(self) -> Interceptions:
+    def intercept(self, list_anew: bool) -> Interceptions:
         """Send this thread's calls of the pieces to their segments, until `stop_intercepting`."""
         thread = threading.get_ident()
-        now = self._engine.calls()
-        opened = []
+        placed = []
         with _interceptors_lock:
-            if now >= self._next_survey:
-                self._survey(now)
-            for segment in self._promising:
-                attributes, key, own, callee, _ = segment
-                interceptor = attributes.get(key)
-                if interceptor is not None and (
-                    type(interceptor) is not Interceptor or thread in interceptor.callees
+            if list_anew or self._outdated:
+                self._list_segments()
+            for attributes, key, own, callee in self._promising:
+                present = attributes.get(key)
+                if present is not None and (
+                    type(present) is not Interceptor or thread in present.callees
                 ):
                     continue
-                if not segment.rests(now):
-                    interceptor = attributes[key] = interceptor or own
+                if _C._is_worth_intercepting(callee):
+                    interceptor = attributes[key] = present or own
                     interceptor.callees[thread] = callee
-                    opened.append((attributes, key, interceptor))
-        return opened
+                    placed.append((attributes, key, interceptor))
+        return placed
 
-    def stop_intercepting(self, opened: Interceptions) -> bool:
-        """Return whether any was worth opening, which that of a child nobody calls is not."""
+    def stop_intercepting(self, placed: Interceptions) -> bool:
+        """Return whether any has ever caught a call, as that of an unused child has not."""
         thread = threading.get_ident()
         worthwhile = False
         with _interceptors_lock:
-            for attributes, key, interceptor in opened:
-                worthwhile |= interceptor.ever_entered
+            for attributes, key, interceptor in placed:
+                worthwhile |= interceptor.ever_called
                 del interceptor.callees[thread]
                 if not interceptor.callees and attributes.get(key) is interceptor:
                     del attributes[key]
-        self.rests_until = 0 if worthwhile else self._engine.calls() + _REST
         return worthwhile
 
-    def _survey(self, now: int) -> None:
+    def _list_segments(self) -> None:
         self._segments = {
             (id(module), key): self._segments.get((id(module), key))
             or self._segment(module, name, key)
             for module, name, key in self._pieces()
         }
-        self._promising = [
-            segment
-            for segment in self._segments.values()
-            if not (segment.rests(now) or _C._is_too_small(segment.callee))
-        ]
-        self._next_survey = now + _SURVEY
+        segments = self._segments.values()
+        self._promising = [it for it in segments if _C._is_worth_intercepting(it.callee)]
+        self._outdated = False
 
     def _segment(self, module: Module, name: str, key: str) -> Segment:
         target = module._call_impl if key == _CALL else functools.partial(_class_forward, module)
         info = TargetInfo(self._engine, target, module, name, hooks=key == _CALL)
         label = name or ("" if module is self.module else type(module).__name__)
         callee = self._engine.callee(target, info, label)
-        return Segment(vars(module), key, Interceptor(target), callee, info)
+        return Segment(vars(module), key, Interceptor(target), callee)
 
     def _pieces(self) -> Iterator[tuple[Module, str, str]]:
         module = self.module

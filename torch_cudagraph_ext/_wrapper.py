@@ -1,6 +1,7 @@
 """What a wrapped module and a wrapped function have in common."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from ._segments import TargetInfo
 
 FORMAT_VERSION = 1
 """Of a pickled wrapper."""
+
+_EXPECTED = "graphed takes a module, a function or a method"
 
 Rule = tuple[Mapping[str, str | int | None], _C.KernelNodeAttribute]
 
@@ -78,6 +81,17 @@ class Wrapper(Proxy):
     _cg_options: Options
 
 
+@functools.singledispatch
+def wrap(target: object, options: Options) -> Any:
+    """Each kind of wrapper registers the targets that it takes."""
+    raise TypeError(f"{_EXPECTED}; found {type(target).__name__}")
+
+
+@wrap.register(type)
+def _refuse_class(target: type, options: Options) -> Any:
+    raise TypeError(f"{_EXPECTED}; found the class {target.__name__}")
+
+
 def callee_for(
     engine: _C.Wrapper, target: Callable[..., Any], module: Module | None, hooks: bool
 ) -> Callable[..., Any]:
@@ -92,11 +106,10 @@ def recipe(wrapper: Wrapper, target: object) -> tuple[Any, ...]:
 
 def restore(version: int, target: Callable[..., Any], options: dict[str, Any]) -> Any:
     """Pickles name this function, so its place and its arguments never change."""
-    from ._graphed import graphed
 
     if version > FORMAT_VERSION:
         raise ValueError(
             f"this wrapper was saved in format {version}, and this torch_cudagraph_ext reads up to "
             f"format {FORMAT_VERSION}. Upgrade the package."
         )
-    return graphed(target, **options)
+    return wrap(target, Options.of(**options))

@@ -91,7 +91,7 @@ class Capture::State : public Probe {
     Recording recording = end();
     phase_ = Phase::Finished;
     recording.nodes = log_.nodes();
-    recording.operators = std::move(tracer().trace().operators);
+    recording.program = tracer().take_program();
     recording.outside = tracer().footprint().outside();
     recording.pool->measure();
     return recording;
@@ -148,9 +148,7 @@ class Capture::State : public Probe {
     }
     const c10::cuda::CUDAStream current = current_stream();
     if (phase_ != Phase::Recording) return;
-    if (op.is_outermost) {
-      op.outermost.first_node = op.outermost.end_node = count_nodes(Streams::Current);
-    }
+    op.own.first_node = op.own.end_node = count_nodes(Streams::Current);
     if (is_astray(current)) return;
     if (current != stream_) {
       side_streams_.add(current);
@@ -179,15 +177,15 @@ class Capture::State : public Probe {
     const c10::cuda::CUDAStream current = current_stream();
     generators_->after(op);
     if (is_astray(current)) return;
-    Instruction& record = op.outermost;
+    Instruction& record = op.own;
+    record.end_node = count_nodes(Streams::Current);
     if (op.is_outermost) {
-      record.end_node = count_nodes(Streams::Current);
       // These may have left their nodes on a stream of their own.
       if (op.facts.collective || (op.facts.foreign && record.end_node == record.first_node)) {
         record.end_node = count_nodes(Streams::All);
       }
       if (current != stream_) record.understood = false;
-      if (!invalid_at_ && !is_valid()) invalid_at_ = record;
+      if (!invalid_at_ && !is_valid()) invalid_at_ = record.str();
     }
     guard_attention_seeds(op);
     workspaces_->after(op, current);
@@ -280,7 +278,7 @@ class Capture::State : public Probe {
   }
 
   [[nodiscard]] std::string invalidated() const {
-    return "CUDA had invalidated the capture" + (invalid_at_ ? " by " + invalid_at_->str() : "") +
+    return "CUDA had invalidated the capture" + (invalid_at_ ? " by " + *invalid_at_ : "") +
            ". A capture cannot wait for the GPU, read from it, or copy from the CPU.";
   }
 
@@ -351,7 +349,7 @@ class Capture::State : public Probe {
   SideStreams side_streams_;
   std::optional<c10::cuda::CUDAStreamGuard> redirection_;
   const at::RecordFunction* redirected_ = nullptr;
-  std::optional<Instruction> invalid_at_;
+  std::optional<std::string> invalid_at_;
   ExecHandle launched_;
 };
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "../ir/instruction.h"
+#include "../ir/program.h"
 #include "../trace/outside.h"
 #include "capture_mode.h"
 #include "pool.h"
@@ -24,8 +24,7 @@ struct Recording {
   CaptureMode mode = CaptureMode::RELAXED;
   int stream_priority = 0;             ///< Every kernel node has it, unless a rule says otherwise.
   std::vector<cudaGraphNode_t> nodes;  ///< In the order of capture, a topological one.
-  std::vector<Instruction> operators;
-  std::vector<Access> results;  ///< What a wrapper reads after the last node.
+  Program program;
   RngStates rng_states;
   Outside outside;
   SideStreams side_streams;

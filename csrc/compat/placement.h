@@ -39,5 +39,4 @@ inline bool Placement::matches(const c10::TensorImpl& tensor) const {
          tensor.sizes().equals(sizes) && tensor.strides().equals(strides);
 }
 
-
 }  // namespace cudagraph_ext::detail

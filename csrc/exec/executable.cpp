@@ -1,5 +1,7 @@
 #include "executable.h"
 
+#include <c10/util/SmallVector.h>
+
 #include "../capture/disposal.h"
 #include "../driver/error.h"
 
@@ -9,48 +11,48 @@ void Executable::Disposer::operator()(Executable* executable) const noexcept {
   dispose(executable->pool_, std::shared_ptr<const Executable>(executable));
 }
 
-Executable::Executable(std::shared_ptr<Wiring> wiring, std::shared_ptr<Pool> pool)
-    : pool_(std::move(pool)), first_(std::move(wiring)), latest_(first_) {
+Executable::Executable(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool)
+    : pool_(std::move(pool)), first_(std::move(lowered)), latest_(first_) {
   cudaGraphExec_t exec = nullptr;
-  check(cudaGraphInstantiateWithFlags(&exec, first_->graph(), first_->instantiation_flags()),
+  check(cudaGraphInstantiateWithFlags(&exec, first_->graph, first_->instantiation_flags),
         "instantiate it");
   exec_.reset(exec);
 }
 
-Executable::Pointer Executable::make(std::shared_ptr<Wiring> wiring, std::shared_ptr<Pool> pool,
+Executable::Pointer Executable::make(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool,
                                      const std::vector<bool>& enabled) {
-  std::unique_ptr<Executable> executable(new Executable(std::move(wiring), std::move(pool)));
+  std::unique_ptr<Executable> executable(new Executable(std::move(lowered), std::move(pool)));
   executable->enabled_.assign(enabled.size(), true);
   executable->switch_to(enabled);
   return Pointer(executable.release());
 }
 
-bool Executable::try_update(const std::shared_ptr<Wiring>& wiring, std::shared_ptr<Pool> pool,
+bool Executable::try_update(const std::shared_ptr<Lowered>& lowered, std::shared_ptr<Pool> pool,
                             const std::vector<bool>& enabled) {
-  if (!latest_->interchangeable_with(*wiring)) return false;
+  if (!are_interchangeable(*latest_, *lowered)) return false;
   cudaGraphExecUpdateResultInfo result{};
-  if (cudaGraphExecUpdate(raw(), wiring->graph(), &result) != cudaSuccess) {
+  if (cudaGraphExecUpdate(raw(), lowered->graph, &result) != cudaSuccess) {
     cudaGetLastError();
     return false;
   }
   pool_ = std::move(pool);
-  latest_ = wiring;
-  first_->head().forget();
-  first_->tail().forget();
+  latest_ = lowered;
+  first_->head.forget();
+  first_->tail.forget();
   switch_to(enabled);
   return true;
 }
 
 void Executable::launch(std::span<const Copy> head, std::span<const Copy> tail,
                         cudaStream_t stream) {
-  first_->head().point(raw(), head);
-  first_->tail().point(raw(), tail);
+  first_->head.point(raw(), head);
+  first_->tail.point(raw(), tail);
   check(cudaGraphLaunch(raw(), stream), "launch it");
 }
 
 void Executable::switch_node(uint32_t node, bool enabled) {
-  if (enabled_[node] == enabled || !first_->switchable(node)) return;
-  check(cudaGraphNodeSetEnabled(raw(), first_->node(node), enabled ? 1 : 0), "toggle a node");
+  if (enabled_[node] == enabled || !is_switchable(first_->types[node])) return;
+  check(cudaGraphNodeSetEnabled(raw(), first_->nodes[node], enabled ? 1 : 0), "toggle a node");
   enabled_[node] = enabled;
 }
 
@@ -58,20 +60,23 @@ void Executable::switch_to(const std::vector<bool>& enabled) {
   for (uint32_t node = 0; node < enabled.size(); ++node) switch_node(node, enabled[node]);
 }
 
-void Executable::set_enabled(std::span<const uint32_t> nodes, bool enabled,
-                             const std::vector<bool>& before) {
+void Executable::set_enabled(std::span<const uint32_t> nodes, bool enabled) {
+  c10::SmallVector<uint32_t, 16> changed;
   try {
-    for (const uint32_t node : nodes) switch_node(node, enabled);
+    for (const uint32_t node : nodes) {
+      if (enabled_[node] != enabled) changed.push_back(node);
+      switch_node(node, enabled);
+    }
   } catch (const GraphError&) {
-    switch_to(before);
+    for (const uint32_t node : changed) switch_node(node, !enabled);
     throw;
   }
 }
 
 bool Executable::enabled(uint32_t node) const {
   unsigned enabled = 1;
-  if (first_->switchable(node)) {
-    check(cudaGraphNodeGetEnabled(raw(), first_->node(node), &enabled), "read a node's state");
+  if (is_switchable(first_->types[node])) {
+    check(cudaGraphNodeGetEnabled(raw(), first_->nodes[node], &enabled), "read a node's state");
   }
   return enabled != 0;
 }
@@ -80,7 +85,7 @@ uint64_t Executable::flags() const {
   unsigned long long flags = 0;  // NOLINT(google-runtime-int): CUDA's type
   check(cudaGraphExecGetFlags(raw(), &flags), "read the executable's flags");
   // The driver honours this flag, but leaves it out of its answer.
-  return flags | (first_->instantiation_flags() & cudaGraphInstantiateFlagUseNodePriority);
+  return flags | (first_->instantiation_flags & cudaGraphInstantiateFlagUseNodePriority);
 }
 
 }  // namespace cudagraph_ext::detail

@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "../driver/handle.h"
-#include "wiring.h"
+#include "lowering.h"
 
 namespace cudagraph_ext::detail {
 
-/// An instantiated wiring. It is not thread-safe, and its device must be current for every call.
+/// An instantiated graph. It is not thread-safe, and its device must be current for every call.
 class Executable {
  public:
   /// Waits for the launches in flight, so let go of a `Pointer` only while holding no lock.
@@ -18,33 +18,34 @@ class Executable {
   };
   using Pointer = std::unique_ptr<Executable, Disposer>;
 
-  static Pointer make(std::shared_ptr<Wiring> wiring, std::shared_ptr<Pool> pool,
+  static Pointer make(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool,
                       const std::vector<bool>& enabled);
 
   /// Takes on another capture's parameters without an instantiation, if CUDA can.
-  bool try_update(const std::shared_ptr<Wiring>& wiring, std::shared_ptr<Pool> pool,
+  bool try_update(const std::shared_ptr<Lowered>& lowered, std::shared_ptr<Pool> pool,
                   const std::vector<bool>& enabled);
 
   void launch(std::span<const Copy> head, std::span<const Copy> tail, cudaStream_t stream);
 
-  /// If CUDA refuses one, every node goes back to `before`.
-  void set_enabled(std::span<const uint32_t> nodes, bool enabled, const std::vector<bool>& before);
+  /// If CUDA refuses one, every node goes back to what it was.
+  void set_enabled(std::span<const uint32_t> nodes, bool enabled);
+  [[nodiscard]] const std::vector<bool>& mask() const { return enabled_; }
   /// This and `flags` ask the driver.
   [[nodiscard]] bool enabled(uint32_t node) const;
   [[nodiscard]] uint64_t flags() const;
 
-  [[nodiscard]] const Wiring& wiring() const { return *latest_; }
+  [[nodiscard]] const Lowered& lowered() const { return *latest_; }
   [[nodiscard]] cudaGraphExec_t raw() const { return exec_.get(); }
 
  private:
-  Executable(std::shared_ptr<Wiring> wiring, std::shared_ptr<Pool> pool);
+  Executable(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool);
   void switch_node(uint32_t node, bool enabled);
   void switch_to(const std::vector<bool>& enabled);
 
   std::shared_ptr<Pool> pool_;
   /// The one that was instantiated. CUDA goes on naming nodes by it after an update.
-  std::shared_ptr<Wiring> first_;
-  std::shared_ptr<Wiring> latest_;
+  std::shared_ptr<Lowered> first_;
+  std::shared_ptr<Lowered> latest_;
   std::vector<bool> enabled_;
   ExecHandle exec_;
 };

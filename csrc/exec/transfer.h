@@ -21,6 +21,9 @@ class Transfer {
   [[nodiscard]] cudaGraphNode_t last() const { return nodes_.back(); }
   [[nodiscard]] const std::vector<cudaGraphNode_t>& nodes() const { return nodes_; }
 
+  /// The number of its copies.
+  [[nodiscard]] size_t size() const { return copies_.size(); }
+
   /// Sets the copies of the next launches of `exec`, which was instantiated from this graph. Their
   /// number and sizes are those given at first. Does nothing for copies that did not change.
   void point(cudaGraphExec_t exec, std::span<const Copy> copies);

@@ -2,15 +2,38 @@
 
 #include <atomic>
 
-#include "graph_state.h"
+#include "../capture/pool.h"
+#include "../ir/printable.h"
+#include "../trace/tracer.h"
+#include "manual_capture.h"
 #include "registry.h"
-#include "spelling.h"
+#include "wrapper_rules.h"
 
 namespace cudagraph_ext {
 
+using detail::Catalog;
+using detail::Executable;
+using detail::ManualCapture;
 using detail::Registry;
 
-Graph::Graph(std::unique_ptr<detail::GraphState> state) : state_(std::move(state)) {}
+namespace {
+
+/// A wrapped call that does this to a graph must do it every time, so it cannot be replayed.
+void object_if_traced(const Graph& graph) {
+  if (detail::Tracer* tracer = detail::Tracer::current()) {
+    tracer->object(detail::because("replays or changes the graph '" + graph.name() + "'",
+                                   "Do that outside the wrapped call."));
+  }
+}
+
+double milliseconds(uint64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e6; }
+
+}  // namespace
+
+Graph::Graph(std::shared_ptr<detail::Launcher> launcher, const std::optional<GraphOptions>& options)
+    : launcher_(launcher.get()),
+      editor_(std::make_shared<detail::Editor>(std::move(launcher))),
+      manual_(options ? std::make_unique<ManualCapture>(*editor_, *options) : nullptr) {}
 
 Graph::~Graph() { Registry::prune(name()); }
 
@@ -43,17 +66,25 @@ void Graph::capture(const std::function<void()>& block,
 }
 
 void Graph::capture_begin(std::optional<c10::cuda::CUDAStream> stream) {
-  state_->begin_capture(shared_from_this(), stream, std::nullopt);
+  ManualCapture::of(*this).begin(shared_from_this(), stream, std::nullopt);
 }
 
 void Graph::capture_end() {
   const auto alive = shared_from_this();
-  state_->end_capture(nullptr);
+  ManualCapture::of(*this).end(nullptr);
 }
 
-void Graph::capture_abandon() noexcept { state_->abandon_capture(); }
+void Graph::capture_abandon() noexcept {
+  if (manual_) manual_->abandon();
+}
 
-void Graph::replay() { state_->replay(); }
+void Graph::replay() {
+  object_if_traced(*this);
+  if (manual_) return manual_->replay();
+  launcher_->count_error();
+  throw GraphError("graph " + detail::in_quotes(name()) +
+                   ": it comes from a wrapper, and runs only on the tensors of a call to that");
+}
 
 NodeSelection Graph::nodes(NodeFilter filter) {
   NodeSelection selection(shared_from_this(), detail::Selector::make(std::move(filter)));
@@ -62,40 +93,89 @@ NodeSelection Graph::nodes(NodeFilter filter) {
   return selection;
 }
 
-bool Graph::optimize() { return state_->optimize(); }
-
-std::shared_ptr<Graph> Graph::clone(std::optional<std::string> name) {
-  auto copy = Registry::add(name.value_or(this->name() + "_clone"),
-                            name ? Registry::Naming::Exact : Registry::Naming::Unique,
-                            state_->options_for_clone());
-  copy->state_->copy_from(*state_);
-  return copy;
+void Graph::set_enabled(const std::shared_ptr<const detail::Selector>& selector, bool enabled,
+                        bool force) {
+  if (const auto rules = rules_.lock()) {
+    rules->set_enabled(selector, enabled, force, editor_.get());
+    return;
+  }
+  object_if_traced(*this);
+  editor_->set_enabled(selector, enabled, force);
 }
 
-GraphStatistics Graph::statistics() const { return state_->statistics(); }
+size_t Graph::set_attribute(const detail::AttributeRule& rule) {
+  if (const auto rules = rules_.lock()) return rules->set_attribute(rule, editor_.get());
+  object_if_traced(*this);
+  return editor_->set_attribute(rule);
+}
+
+bool Graph::optimize() { return editor_->optimize(); }
+
+std::shared_ptr<Graph> Graph::clone(std::optional<std::string> name) {
+  return Registry::add_clone(name.value_or(this->name() + "_clone"),
+                             name ? Registry::Naming::Exact : Registry::Naming::Unique, *this);
+}
+
+GraphStatistics Graph::statistics() const {
+  const detail::LaunchCounts counts = launcher_->counts();
+  GraphStatistics statistics;
+  statistics.name = name();
+  statistics.capture_mode = manual_ ? manual_->mode() : CaptureMode::RELAXED;
+  statistics.created_at = created_at_;
+  statistics.cloned_from = cloned_from_;
+  statistics.execution_count = counts.launches;
+  statistics.instantiation_count = counts.instantiations;
+  statistics.update_count = counts.updates;
+  statistics.optimization_count = counts.optimizations;
+  statistics.error_count = counts.errors;
+  statistics.total_execution_time_ms = milliseconds(counts.total_nanoseconds);
+  statistics.last_execution_time_ms = milliseconds(counts.last_nanoseconds);
+  statistics.last_executed_at = counts.last_launched_at;
+  statistics.node_count = counts.nodes;
+  statistics.edge_count = counts.edges;
+  statistics.memory_bytes = counts.bytes;
+  return statistics;
+}
 
 void Graph::debug_dot_print(const std::filesystem::path& path, const DebugPrintOptions& options) {
-  state_->print_dot(path.string(), options.flags());
+  const unsigned flags = options.flags();
+  editor_->read([&](const Catalog&) {
+    launcher_->inspect(
+        [&](const Executable& it) { detail::print_dot(it.lowered().graph, path.string(), flags); });
+  });
 }
 
 void Graph::reset() {
   const auto alive = shared_from_this();
-  state_->reset();
+  capture_abandon();
+  editor_->reset();
 }
 
-const std::string& Graph::name() const { return state_->name(); }
-c10::Device Graph::device() const { return {c10::kCUDA, state_->device()}; }
-bool Graph::captured() const { return state_->captured(); }
-c10::MempoolId_t Graph::pool() const { return state_->pool_id(); }
-cudaGraph_t Graph::raw_cuda_graph() { return state_->raw().first; }
-cudaGraphExec_t Graph::raw_cuda_graph_exec() { return state_->raw().second; }
+const std::string& Graph::name() const { return launcher_->name(); }
+c10::Device Graph::device() const { return {c10::kCUDA, launcher_->device()}; }
+bool Graph::captured() const { return launcher_->loaded(); }
 
-namespace detail {
-
-const Recording& Engine::recording(const Graph& graph) {
-  return graph.state_->adopted().recording();
+c10::MempoolId_t Graph::pool() const {
+  const auto given = manual_ ? manual_->given_pool() : std::nullopt;
+  return given && !captured() ? *given : editor_->catalog()->graph().pool()->id();
 }
-size_t Engine::size(const Graph& graph) { return graph.state_->adopted().size(); }
 
-}  // namespace detail
+cudaGraph_t Graph::raw_cuda_graph() {
+  return editor_->read([&](const Catalog&) {
+    launcher_->end_contest();
+    return launcher_->inspect([](const Executable& it) { return it.lowered().graph; });
+  });
+}
+
+cudaGraphExec_t Graph::raw_cuda_graph_exec() {
+  return editor_->read([&](const Catalog&) {
+    launcher_->end_contest();
+    return launcher_->inspect([](const Executable& it) { return it.raw(); });
+  });
+}
+
+std::shared_ptr<const Catalog> detail::catalog_of(const Graph& graph) {
+  return graph.editor_->catalog();
+}
+
 }  // namespace cudagraph_ext

@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "../capture/capture_mode.h"
-#include "../driver/copy.h"
 #include "../driver/error.h"
 #include "../ir/node_filter.h"
 #include "debug_print_options.h"
@@ -25,11 +24,17 @@
 namespace cudagraph_ext {
 
 namespace detail {
-struct Recording;
-struct Engine;
-class GraphState;
+class Catalog;
+class Editor;
+class Launcher;
+class ManualCapture;
 class Registry;
 class WrapperRules;
+struct AttributeRule;
+
+/// That of the latest capture. Throws GraphError without one.
+std::shared_ptr<const Catalog> catalog_of(const Graph& graph);
+
 }  // namespace detail
 
 /// The arguments of `Graph::make`.
@@ -85,39 +90,30 @@ class Graph : public std::enable_shared_from_this<Graph> {
   [[nodiscard]] cudaGraphExec_t raw_cuda_graph_exec();
 
  private:
-  friend struct detail::Engine;
+  friend class Node;
+  friend std::shared_ptr<const detail::Catalog> detail::catalog_of(const Graph& graph);
+  friend class NodeSelection;
+  friend class detail::ManualCapture;
   friend class detail::Registry;
-  explicit Graph(std::unique_ptr<detail::GraphState> state);
+  friend class detail::WrapperRules;
 
-  std::unique_ptr<detail::GraphState> state_;
+  /// With `options` it is made by hand. Without, it is a view of a launcher that a wrapper uses.
+  Graph(std::shared_ptr<detail::Launcher> launcher, const std::optional<GraphOptions>& options);
+
+  /// On a wrapper's graph these two become rules of the wrapper.
+  void set_enabled(const std::shared_ptr<const detail::Selector>& selector, bool enabled,
+                   bool force);
+  size_t set_attribute(const detail::AttributeRule& rule);
+
+  detail::Launcher* launcher_;  ///< The editor's.
+  std::shared_ptr<detail::Editor> editor_;
+  std::unique_ptr<detail::ManualCapture> manual_;
+  std::weak_ptr<detail::WrapperRules> rules_;  ///< A clone has none.
+  std::chrono::system_clock::time_point created_at_ = std::chrono::system_clock::now();
+  std::optional<std::string> cloned_from_;
 };
 
 namespace detail {
-
-/// What a wrapper does with its graphs, as in `Engine::launch(*graph, gather, scatter, stream)`.
-/// Users cannot replay or capture such a graph, or its clone.
-struct Engine {
-  /// A graph that starts with the `gather` copies and ends with the `scatter` ones. A number is
-  /// added to `name` if it is taken. It has the attributes of `rules`, and gets their toggles from
-  /// `attach`; a priority out of range throws `std::invalid_argument`. With `optimize`, the first
-  /// launches time the plain and the overlapped form, and the faster is kept.
-  static std::shared_ptr<Graph> adopt(std::string name, std::shared_ptr<const Recording> recording,
-                                      std::span<const Copy> gather, std::span<const Copy> scatter,
-                                      bool optimize, const std::shared_ptr<WrapperRules>& rules);
-
-  /// Launches with this call's copies, after appending the draws' to `gather`. The graph's device
-  /// must be current. Throws GraphError once a user has reset the graph; see `captured`.
-  static void launch(Graph& graph, c10::SmallVectorImpl<Copy>& gather,
-                     std::span<const Copy> scatter, c10::cuda::CUDAStream stream);
-
-  /// An adopted graph's recording, which is valid for as long as the graph lives, even once reset.
-  /// This and `size` take no lock.
-  static const Recording& recording(const Graph& graph);
-  /// An adopted graph's number of nodes.
-  static size_t size(const Graph& graph);
-
-  static GraphState& state(Graph& graph) { return *graph.state_; }
-};
 
 /// Every graph that is alive, oldest first.
 std::vector<std::shared_ptr<Graph>> live_graphs();

@@ -1,24 +1,37 @@
 #include "node.h"
 
-#include "graph_state.h"
-#include "spelling.h"
+#include "../driver/error.h"
+#include "../ir/printable.h"
+#include "editor.h"
+#include "graph.h"
 
 namespace cudagraph_ext {
-namespace {
 
-detail::GraphState& state_of(const std::shared_ptr<Graph>& graph) {
-  return detail::Engine::state(*graph);
+using detail::CapturedGraph;
+using detail::Executable;
+
+template <class Read>
+auto Node::read(Read read) const {
+  return graph_->editor_->read([&](const detail::Catalog& catalog) {
+    if (index_ >= catalog.graph().size()) {
+      throw GraphError("node " + std::to_string(index_) + " is gone: the latest capture has " +
+                       std::to_string(catalog.graph().size()) + " nodes");
+    }
+    return read(catalog.graph());
+  });
 }
 
-template <class Field>
-std::optional<Field> kernel_field(const std::shared_ptr<Graph>& graph, uint32_t node,
-                                  Field detail::Kernel::*field) {
-  const auto catalog = state_of(graph).catalog_with(node);
-  if (!catalog->is_kernel(node)) return std::nullopt;
-  return catalog->kernel(node).*field;
+template <class Read>
+auto Node::read_kernel(Read read) const {
+  return this->read([&](const CapturedGraph& captured) {
+    return captured.is_kernel(index_) ? std::optional(read(captured)) : std::nullopt;
+  });
 }
 
-}  // namespace
+template <class Read>
+auto Node::read_launched(Read read) const {
+  return this->read([&](const CapturedGraph&) { return graph_->launcher_->inspect(read); });
+}
 
 Node::Node(std::shared_ptr<Graph> graph, uint32_t index)
     : graph_(std::move(graph)),
@@ -26,58 +39,74 @@ Node::Node(std::shared_ptr<Graph> graph, uint32_t index)
       selector_(detail::Selector::make({.index = index})) {}
 
 std::string Node::kind() const {
-  return detail::kind_name(state_of(graph_).catalog_with(index_)->type(index_));
+  return read([&](const CapturedGraph& it) { return detail::kind_name(it.type(index_)); });
 }
 
 std::string Node::op() const {
-  return state_of(graph_).catalog_with(index_)->operator_of(index_).name;
+  return read([&](const CapturedGraph& it) { return it.instruction_of(index_).name; });
 }
 
 std::string Node::module() const {
-  return state_of(graph_).catalog_with(index_)->operator_of(index_).module;
+  return read([&](const CapturedGraph& it) { return it.instruction_of(index_).module; });
 }
 
 std::string Node::region() const {
-  return state_of(graph_).catalog_with(index_)->operator_of(index_).region;
+  return read([&](const CapturedGraph& it) { return it.instruction_of(index_).region; });
 }
 
-std::vector<uint32_t> Node::dependencies() const { return state_of(graph_).dependencies(index_); }
+std::vector<uint32_t> Node::dependencies() const {
+  return read_launched([&](const Executable& it) { return it.lowered().dependencies(index_); });
+}
 
 std::optional<std::string> Node::kernel() const {
-  const auto catalog = state_of(graph_).catalog_with(index_);
-  if (!catalog->is_kernel(index_)) return std::nullopt;
-  return catalog->kernel_name(index_);
+  return read_kernel([&](const CapturedGraph& it) { return it.kernel_name(index_); });
 }
 
 std::optional<std::array<uint32_t, 3>> Node::grid() const {
-  return kernel_field(graph_, index_, &detail::Kernel::grid);
+  return read_kernel([&](const CapturedGraph& it) { return it.kernel(index_).grid; });
 }
 
 std::optional<std::array<uint32_t, 3>> Node::block() const {
-  return kernel_field(graph_, index_, &detail::Kernel::block);
+  return read_kernel([&](const CapturedGraph& it) { return it.kernel(index_).block; });
 }
 
 std::optional<uint32_t> Node::shared_memory() const {
-  return kernel_field(graph_, index_, &detail::Kernel::shared_memory);
+  return read_kernel([&](const CapturedGraph& it) { return it.kernel(index_).shared_memory; });
 }
 
-bool Node::enabled() const { return state_of(graph_).enabled(index_); }
+bool Node::enabled() const {
+  return read_launched([&](const Executable& it) { return it.enabled(index_); });
+}
 
 void Node::set_enabled(bool enabled, bool force) const {
-  state_of(graph_).set_enabled(selector_, enabled, force);
+  graph_->set_enabled(selector_, enabled, force);
 }
 
-ExecNodeState Node::state() const { return {enabled(), state_of(graph_).flags(), 0, *this}; }
+ExecNodeState Node::state() const {
+  return {enabled(), read_launched([](const Executable& it) { return it.flags(); }), 0, *this};
+}
 
 KernelNodeAttribute Node::attribute(AttributeKind kind) const {
-  return state_of(graph_).attribute(index_, kind);
+  return read([&](const CapturedGraph& captured) {
+    if (!captured.is_kernel(index_)) {
+      throw GraphError(captured.describe(index_) + " is a " +
+                       detail::kind_name(captured.type(index_)) +
+                       " node, and only kernel nodes have attributes");
+    }
+    const auto words = graph_->launcher_->inspect([&](const Executable& it) {
+      return detail::get_attribute(it.lowered().nodes[index_], detail::launch_attribute(kind));
+    });
+    return detail::AttributeCodec::decode(static_cast<int64_t>(kind), words);
+  });
 }
 
 void Node::set_attribute(const KernelNodeAttribute& value) const {
-  state_of(graph_).set_attribute({selector_, value});
+  graph_->set_attribute({selector_, value});
 }
 
-std::string Node::str() const { return state_of(graph_).catalog_with(index_)->describe(index_); }
+std::string Node::str() const {
+  return read([&](const CapturedGraph& it) { return it.describe(index_); });
+}
 
 ExecNodeState::ExecNodeState(bool enabled, uint64_t flags, size_t index, std::optional<Node> node)
     : enabled_(enabled),
@@ -92,11 +121,11 @@ std::string ExecNodeState::str() const {
 }
 
 size_t NodeSelection::size() const {
-  return state_of(graph_).catalog()->select(*selector_)->size();
+  return graph_->editor_->catalog()->select(*selector_)->size();
 }
 
 Node NodeSelection::operator[](size_t position) const {
-  const detail::Indices nodes = state_of(graph_).catalog()->select(*selector_);
+  const detail::Indices nodes = graph_->editor_->catalog()->select(*selector_);
   if (position >= nodes->size()) {
     throw std::out_of_range("the selection has only " + std::to_string(nodes->size()) + " nodes");
   }
@@ -104,7 +133,7 @@ Node NodeSelection::operator[](size_t position) const {
 }
 
 std::vector<Node> NodeSelection::to_vector() const {
-  const detail::Indices indices = state_of(graph_).catalog()->select(*selector_);
+  const detail::Indices indices = graph_->editor_->catalog()->select(*selector_);
   std::vector<Node> nodes;
   nodes.reserve(indices->size());
   for (const uint32_t index : *indices) nodes.push_back({graph_, index});
@@ -118,7 +147,7 @@ NodeSelection::Iterator NodeSelection::begin() const {
 }
 
 void NodeSelection::set_enabled(bool enabled, bool force) const {
-  state_of(graph_).set_enabled(selector_, enabled, force);
+  graph_->set_enabled(selector_, enabled, force);
 }
 
 NodeSelection NodeSelection::with_dependents() const {
@@ -126,7 +155,9 @@ NodeSelection NodeSelection::with_dependents() const {
 }
 
 std::vector<ExecNodeState> NodeSelection::states() const {
-  const uint64_t flags = state_of(graph_).flags();
+  const uint64_t flags = graph_->editor_->read([&](const detail::Catalog&) {
+    return graph_->launcher_->inspect([](const Executable& it) { return it.flags(); });
+  });
   std::vector<ExecNodeState> states;
   for (const Node& node : to_vector()) {
     states.emplace_back(node.enabled(), flags, states.size(), node);
@@ -135,7 +166,7 @@ std::vector<ExecNodeState> NodeSelection::states() const {
 }
 
 size_t NodeSelection::set_attribute(const KernelNodeAttribute& value, bool skip_unsupported) const {
-  return state_of(graph_).set_attribute({selector_, value, skip_unsupported});
+  return graph_->set_attribute({selector_, value, skip_unsupported});
 }
 
 std::string NodeSelection::str() const {

@@ -60,6 +60,14 @@ class Node {
   friend class NodeSelection;
   Node(std::shared_ptr<Graph> graph, uint32_t index);
 
+  /// These ask the latest capture, or its executable, and throw GraphError if it lacks this node.
+  template <class Read>
+  auto read(Read read) const;
+  template <class Read>
+  auto read_kernel(Read read) const;
+  template <class Read>
+  auto read_launched(Read read) const;
+
   std::shared_ptr<Graph> graph_;
   uint32_t index_;
   std::shared_ptr<const detail::Selector> selector_;

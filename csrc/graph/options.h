@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "../exec/launch_options.h"
 #include "../policy/device_ranking.h"
 
 namespace cudagraph_ext {
@@ -59,6 +60,11 @@ const BackendOptions& load_options();
 inline const BackendOptions& current_options() {
   const BackendOptions* options = published_options.load(std::memory_order_acquire);
   return options != nullptr ? *options : load_options();
+}
+
+inline LaunchOptions launch_options() {
+  const BackendOptions& options = current_options();
+  return {options.log_kernel_launches, options.enable_synchronous_execution};
 }
 
 /// Calls `visit(name, field)` for each option.

@@ -4,8 +4,9 @@
 #include <map>
 #include <mutex>
 
-#include "graph_state.h"
-#include "spelling.h"
+#include "../ir/printable.h"
+#include "manual_capture.h"
+#include "options.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -19,7 +20,7 @@ struct Entry {
 };
 
 /// No graph may die under the lock, because its destructor takes it.
-struct Table {
+struct GraphTable {
   std::mutex mutex;
   std::multimap<std::string, Entry> entries;  ///< Those of one name stand oldest first.
   uint64_t next_serial = 0;
@@ -34,23 +35,62 @@ struct Table {
 };
 
 /// Never destroyed: at exit, CUDA may be gone before its graphs would be.
-Table& table() {
-  static auto& instance = *new Table;
+GraphTable& graph_table() {
+  static auto& instance = *new GraphTable;
   return instance;
+}
+
+/// The same options with a device that has been chosen and checked.
+GraphOptions resolve(const GraphOptions& options) {
+  GraphOptions resolved = options;
+  if (options.device) {
+    check_device("a graph's device", *options.device);
+  } else {
+    // Without a GPU, it is the capture that fails.
+    resolved.device = c10::cuda::device_count() == 0 ? 0 : c10::cuda::current_device();
+  }
+  if (options.pool && (options.pool->first == 0) == (options.pool->second == 0)) {
+    throw std::invalid_argument("a graph's pool must come from graph_pool_handle() or pool()");
+  }
+  return resolved;
 }
 
 }  // namespace
 
 std::shared_ptr<Graph> Registry::add(std::string name, Naming naming, const GraphOptions& options) {
-  if (name.empty()) throw std::invalid_argument("a graph's name cannot be empty");
   const GraphOptions resolved = resolve(options);
+  return insert(std::move(name), naming, resolved.device.value(), resolved).graph;
+}
+
+std::shared_ptr<Graph> Registry::add_clone(std::string name, Naming naming, Graph& original) {
+  std::optional<GraphOptions> options;
+  if (const auto& manual = original.manual_) {
+    options = {.capture_mode = manual->mode(), .pool = manual->given_pool()};
+  }
+  auto clone = insert(std::move(name), naming, original.device().index(), options, &original).graph;
+  try {
+    clone->editor_->copy_from(*original.editor_);
+  } catch (...) {
+    if (naming == Naming::Owned) disown(clone->name());
+    throw;
+  }
+  return clone;
+}
+
+Registry::View Registry::add_view(std::string name, c10::DeviceIndex device) {
+  return insert(name.empty() ? "graph" : std::move(name), Naming::Unique, device, std::nullopt);
+}
+
+Registry::View Registry::insert(std::string name, Naming naming, c10::DeviceIndex device,
+                                const std::optional<GraphOptions>& options, const Graph* original) {
+  if (name.empty()) throw std::invalid_argument("a graph's name cannot be empty");
   std::shared_ptr<Graph> graph;
-  const std::lock_guard lock(table().mutex);
-  const uint64_t serial = table().next_serial++;
-  if (const Entry* holder = table().newest(name)) {
+  const std::lock_guard lock(graph_table().mutex);
+  const uint64_t serial = graph_table().next_serial++;
+  if (const Entry* holder = graph_table().newest(name)) {
     if (naming == Naming::Unique) {
       const std::string stem = name;
-      for (uint64_t number = 2; table().newest(name) != nullptr; ++number) {
+      for (uint64_t number = 2; graph_table().newest(name) != nullptr; ++number) {
         name = stem + "_" + std::to_string(number);
       }
     } else if (naming == Naming::Owned || holder->owner) {
@@ -58,21 +98,23 @@ std::shared_ptr<Graph> Registry::add(std::string name, Naming naming, const Grap
                        " exists already. Choose another name, or release that graph.");
     }
   }
-  graph.reset(new Graph(std::make_unique<GraphState>(name, resolved)));
-  table().entries.emplace(std::move(name),
-                          Entry{serial, graph, naming == Naming::Owned ? graph : nullptr});
-  return graph;
+  auto launcher = std::make_shared<Launcher>(name, device);
+  graph.reset(new Graph(launcher, options));
+  if (original != nullptr) graph->cloned_from_ = original->name();
+  graph_table().entries.emplace(std::move(name),
+                                Entry{serial, graph, naming == Naming::Owned ? graph : nullptr});
+  return {std::move(launcher), graph};
 }
 
 std::shared_ptr<Graph> Registry::find(const std::string& name) {
-  const std::lock_guard lock(table().mutex);
-  const Entry* entry = table().newest(name);
+  const std::lock_guard lock(graph_table().mutex);
+  const Entry* entry = graph_table().newest(name);
   return entry != nullptr ? entry->graph.lock() : nullptr;
 }
 
 std::shared_ptr<Graph> Registry::find_owned(const std::string& name) {
-  const std::lock_guard lock(table().mutex);
-  const Entry* entry = table().newest(name);
+  const std::lock_guard lock(graph_table().mutex);
+  const Entry* entry = graph_table().newest(name);
   return entry != nullptr ? entry->owner : nullptr;
 }
 
@@ -88,23 +130,24 @@ std::shared_ptr<Graph> Registry::get(const std::string& name) {
 
 void Registry::disown(const std::string& name) {
   std::shared_ptr<Graph> owner;
-  const std::lock_guard lock(table().mutex);
-  if (Entry* entry = table().newest(name)) owner = std::move(entry->owner);
+  const std::lock_guard lock(graph_table().mutex);
+  if (Entry* entry = graph_table().newest(name)) owner = std::move(entry->owner);
 }
 
 void Registry::prune(const std::string& name) noexcept {
-  const std::lock_guard lock(table().mutex);
-  auto [entry, last] = table().entries.equal_range(name);
+  const std::lock_guard lock(graph_table().mutex);
+  auto [entry, last] = graph_table().entries.equal_range(name);
   while (entry != last) {
-    entry = entry->second.graph.expired() ? table().entries.erase(entry) : std::next(entry);
+    entry = entry->second.graph.expired() ? graph_table().entries.erase(entry) : std::next(entry);
   }
 }
 
 std::vector<std::shared_ptr<Graph>> live_graphs() {
   std::map<uint64_t, std::weak_ptr<Graph>> by_age;
   {
-    const std::lock_guard lock(table().mutex);
-    for (const auto& [name, entry] : table().entries) by_age.emplace(entry.serial, entry.graph);
+    const std::lock_guard lock(graph_table().mutex);
+    for (const auto& [name, entry] : graph_table().entries)
+      by_age.emplace(entry.serial, entry.graph);
   }
   std::vector<std::shared_ptr<Graph>> graphs;
   for (const auto& [serial, weak] : by_age) {

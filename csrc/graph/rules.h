@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "../exec/lowering.h"
 #include "catalog.h"
 #include "kernel_node_attribute.h"
 #include "toggle_mask.h"
@@ -22,10 +23,14 @@ inline cudaLaunchAttributeID launch_attribute(AttributeKind kind) {
   return static_cast<cudaLaunchAttributeID>(kind);
 }
 
-/// Sets the rule on the kernels that it matches among `nodes`, which are a copy of the catalog's,
-/// and returns those that took it.
-std::vector<uint32_t> apply_rule(const AttributeRule& rule, const Catalog& catalog,
-                                 std::span<const cudaGraphNode_t> nodes);
+struct ResolvedAttributes {
+  std::vector<NodeAttribute> attributes;
+  size_t from_last_rule = 0;  ///< The number of nodes that took it.
+};
+
+/// Tries the rules, in order, on a copy of the graph. Throws GraphError if a node refuses one that
+/// does not allow for that.
+ResolvedAttributes resolve_attributes(std::span<const AttributeRule> rules, const Catalog& catalog);
 
 /// The selected nodes. Throws GraphError, listing near matches, if there are none.
 Indices select_some(const Catalog& catalog, const Selector& selector);

@@ -17,10 +17,6 @@ uint64_t scatter_bits(uint64_t word) {
 
 }  // namespace
 
-ToggleMask::ToggleMask(uint32_t node_count, std::span<const Instruction> operators,
-                       std::span<const Access> results)
-    : operators_(operators), results_(results), enabled_(node_count, true) {}
-
 std::vector<ToggleRule> ToggleMask::rules() const {
   std::vector<ToggleRule> rules;
   rules.reserve(rules_.size());
@@ -41,15 +37,14 @@ std::optional<StarvedReader> ToggleMask::starved_by(std::span<const uint32_t> no
   if (const auto known = verdicts_.find(change); known != verdicts_.end()) return known->second;
   std::vector<bool> after = enabled_;
   for (const uint32_t node : nodes) after[node] = enabled;
-  const auto verdict = find_starved_reader(operators_, enabled_, after, results_);
+  const auto verdict = find_starved_reader(*program_, enabled_, after);
   if (verdicts_.size() >= kMostVerdicts) verdicts_.clear();
   return verdicts_[change] = verdict;
 }
 
 std::optional<StarvedReader> ToggleMask::starved() const {
   if (all_enabled()) return std::nullopt;
-  return find_starved_reader(operators_, std::vector<bool>(enabled_.size(), true), enabled_,
-                             results_);
+  return find_starved_reader(*program_, std::vector<bool>(enabled_.size(), true), enabled_);
 }
 
 void ToggleMask::set(const std::shared_ptr<const Selector>& selector,

@@ -22,9 +22,9 @@ struct ToggleRule {
 class ToggleMask {
  public:
   ToggleMask() = default;
-  /// The spans must outlive this and its copies.
-  ToggleMask(uint32_t node_count, std::span<const Instruction> operators,
-             std::span<const Access> results);
+  /// `program` must outlive this and its copies.
+  ToggleMask(uint32_t node_count, const Program& program)
+      : program_(&program), enabled_(node_count, true) {}
 
   [[nodiscard]] const std::vector<bool>& enabled() const { return enabled_; }
   [[nodiscard]] bool all_enabled() const { return disabled_count_ == 0; }
@@ -44,8 +44,7 @@ class ToggleMask {
            bool enabled, bool forced);
 
  private:
-  std::span<const Instruction> operators_;
-  std::span<const Access> results_;
+  const Program* program_ = nullptr;
   std::vector<bool> enabled_;
   size_t disabled_count_ = 0;
   uint64_t hash_ = 0;  ///< Of the set of disabled nodes; zero for none.

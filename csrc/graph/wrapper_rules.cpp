@@ -5,9 +5,7 @@
 #include "../capture/disposal.h"
 #include "../capture/recording.h"
 #include "../trace/tracer.h"
-#include "graph_state.h"
 #include "options.h"
-#include "registry.h"
 #include "spelling.h"
 
 namespace cudagraph_ext::detail {
@@ -57,8 +55,7 @@ std::shared_ptr<WrapperRules> WrapperRules::find(const std::string& name) {
     while (!rules && last != first) rules = (--last)->second.lock();
   }
   const std::shared_ptr<Graph> graph = rules ? Registry::find(name) : nullptr;
-  const bool hidden = graph && !Engine::state(*graph).has_rules() &&
-                      graph->statistics().created_at > rules->created_at_;
+  const bool hidden = graph && graph->rules_.expired() && graph->created_at_ > rules->created_at_;
   return hidden ? nullptr : rules;
 }
 
@@ -89,17 +86,17 @@ void WrapperRules::require_match(std::span<const std::shared_ptr<Graph>> graphs,
   const auto known = history_.find(selector.key);
   if (graphs.empty() || falls_back_ || (known != history_.end() && known->second.matched)) return;
   throw GraphError("wrapper " + in_quotes(name_) + ": cannot change an empty selection: " +
-                   Engine::state(*graphs[0]).catalog()->explain_empty(selector));
+                   graphs[0]->editor_->catalog()->explain_empty(selector));
 }
 
-void WrapperRules::note_reach(Toggle& toggle, GraphState& graph) {
-  const Catalog& catalog = graph.adopted();
-  const Indices nodes = catalog.select(*toggle.selector);
+void WrapperRules::note_reach(Toggle& toggle, Editor& graph) {
+  const auto catalog = graph.catalog();
+  const Indices nodes = catalog->select(*toggle.selector);
   if (nodes->empty()) return;
   history_[toggle.selector->key].matched = true;
-  toggle.in_backward |= catalog.recording().backward;
+  toggle.in_backward |= catalog->graph().recording().backward;
   toggle.needs_graph |= !toggle.enabled && std::ranges::any_of(*nodes, [&](uint32_t node) {
-    return catalog.operator_of(node).name.empty();
+    return catalog->graph().instruction_of(node).name.empty();
   });
 }
 
@@ -111,7 +108,7 @@ void WrapperRules::publish(Toggles toggles) {
 }
 
 size_t WrapperRules::set_enabled(std::shared_ptr<const Selector> selector, bool enabled, bool force,
-                                 GraphState* origin) {
+                                 Editor* origin) {
   object_if_traced(name_);
   if (origin != nullptr) selector = origin->portable(std::move(selector));
   const DisposalPause pause;
@@ -120,13 +117,13 @@ size_t WrapperRules::set_enabled(std::shared_ptr<const Selector> selector, bool 
   Toggle toggle{selector, enabled, force, !selects_operators(*selector)};
   size_t count = 0;
   for (const auto& graph : graphs) {
-    GraphState& state = Engine::state(*graph);
-    const size_t nodes = state.check_toggle(*selector, enabled, force);
-    count += origin == nullptr || origin == &state ? nodes : 0;
-    note_reach(toggle, state);
+    Editor& editor = *graph->editor_;
+    const size_t nodes = editor.check_toggle(*selector, enabled, force);
+    count += origin == nullptr || origin == &editor ? nodes : 0;
+    note_reach(toggle, editor);
   }
   if (count == 0 && origin == nullptr) require_match(graphs, *selector);
-  for (const auto& graph : graphs) Engine::state(*graph).apply_toggle(selector, enabled);
+  for (const auto& graph : graphs) graph->editor_->apply_toggle(selector, enabled);
 
   Toggles toggles = *toggles_;
   const bool covers_all = selector->filter == NodeFilter();
@@ -138,7 +135,7 @@ size_t WrapperRules::set_enabled(std::shared_ptr<const Selector> selector, bool 
   return count;
 }
 
-size_t WrapperRules::set_attribute(AttributeRule rule, GraphState* origin) {
+size_t WrapperRules::set_attribute(AttributeRule rule, Editor* origin) {
   object_if_traced(name_);
   if (origin != nullptr) rule.selector = origin->portable(std::move(rule.selector));
   if (rule.value.attribute() == AttributeKind::PRIORITY && origin == nullptr) {
@@ -148,19 +145,19 @@ size_t WrapperRules::set_attribute(AttributeRule rule, GraphState* origin) {
   const DisposalPause pause;
   const std::lock_guard lock(mutex_);
   const auto graphs = captured_graphs();
-  std::vector<GraphState*> matching;
+  std::vector<Editor*> matching;
   for (const auto& graph : graphs) {
-    GraphState& state = Engine::state(*graph);
-    if (!state.adopted().select(*rule.selector)->empty()) matching.push_back(&state);
+    Editor& editor = *graph->editor_;
+    if (!editor.catalog()->select(*rule.selector)->empty()) matching.push_back(&editor);
   }
   if (matching.empty() && origin == nullptr) require_match(graphs, *rule.selector);
 
   // Only the first may refuse it. The others' kernels may be of other shapes.
-  GraphState* first = origin != nullptr || matching.empty() ? origin : matching[0];
-  size_t count = first != nullptr ? first->apply_attribute(rule) : 0;
+  Editor* first = origin != nullptr || matching.empty() ? origin : matching[0];
+  size_t count = first != nullptr ? first->set_attribute(rule) : 0;
   rule.skip_unsupported = true;
-  for (GraphState* state : matching) {
-    const size_t more = state == first ? 0 : state->apply_attribute(rule);
+  for (Editor* editor : matching) {
+    const size_t more = editor == first ? 0 : editor->set_attribute(rule);
     count += origin == nullptr ? more : 0;
   }
   const auto replaced = [&](const AttributeRule& earlier) {
@@ -173,24 +170,32 @@ size_t WrapperRules::set_attribute(AttributeRule rule, GraphState* origin) {
   return count;
 }
 
-std::vector<AttributeRule> WrapperRules::attributes() const {
-  const std::lock_guard lock(mutex_);
-  return attributes_;
+Registry::View WrapperRules::make_graph(std::string name,
+                                        std::shared_ptr<const CapturedGraph> captured,
+                                        LaunchPlan plan) {
+  Registry::View view = Registry::add_view(std::move(name), captured->pool()->device());
+  view.graph->rules_ = weak_from_this();
+  std::unique_lock lock(mutex_);
+  std::vector<AttributeRule> attributes = attributes_;
+  lock.unlock();
+  view.graph->editor_->load_for_wrapper(std::move(captured), std::move(plan),
+                                        std::move(attributes));
+  return view;
 }
 
 void WrapperRules::attach(const std::shared_ptr<Graph>& graph) {
   const DisposalPause pause;
   const std::lock_guard lock(mutex_);
-  GraphState& state = Engine::state(*graph);
+  Editor& editor = *graph->editor_;
   Toggles toggles = *toggles_;
   for (Toggle& toggle : toggles) {
-    state.check_toggle(*toggle.selector, toggle.enabled, /*force=*/true);
-    state.apply_toggle(toggle.selector, toggle.enabled);
-    note_reach(toggle, state);
+    editor.check_toggle(*toggle.selector, toggle.enabled, /*force=*/true);
+    editor.apply_toggle(toggle.selector, toggle.enabled);
+    note_reach(toggle, editor);
   }
-  if (std::ranges::none_of(toggles, &Toggle::forced)) state.require_fed();
+  if (std::ranges::none_of(toggles, &Toggle::forced)) editor.require_fed();
   publish(std::move(toggles));
-  state.catch_up(attributes_);
+  editor.catch_up(attributes_);
   std::erase_if(graphs_, [](const auto& weak) { return weak.expired(); });
   graphs_.push_back(graph);
 }

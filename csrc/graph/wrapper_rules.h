@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "graph.h"
-#include "rules.h"
+#include "editor.h"
+#include "registry.h"
 
 namespace cudagraph_ext::detail {
 
@@ -27,7 +27,7 @@ using Toggles = std::vector<Toggle>;
 
 /// A wrapper's toggles and attributes, which hold for all of its graphs, present and future.
 /// Threads may share it.
-class WrapperRules {
+class WrapperRules : public std::enable_shared_from_this<WrapperRules> {
  public:
   static std::shared_ptr<WrapperRules> make(
       std::string name, std::span<const std::pair<NodeFilter, KernelNodeAttribute>> attributes);
@@ -42,11 +42,13 @@ class WrapperRules {
   /// These change all graphs or none, and return the number of nodes. `origin` is the graph on
   /// which the user has set it, if any; then only its nodes are counted.
   size_t set_enabled(std::shared_ptr<const Selector> selector, bool enabled, bool force,
-                     GraphState* origin);
-  size_t set_attribute(AttributeRule rule, GraphState* origin);
+                     Editor* origin);
+  size_t set_attribute(AttributeRule rule, Editor* origin);
 
-  /// For a new graph, which starts with these. Those of the options come first.
-  [[nodiscard]] std::vector<AttributeRule> attributes() const;
+  /// A new graph with the attributes. A priority out of range throws `std::invalid_argument`.
+  [[nodiscard]] Registry::View make_graph(std::string name,
+                                          std::shared_ptr<const CapturedGraph> captured,
+                                          LaunchPlan plan);
   /// Gives a new graph the toggles, and all changes from now on. Throws GraphError if it cannot
   /// take them.
   void attach(const std::shared_ptr<Graph>& graph);
@@ -73,7 +75,7 @@ class WrapperRules {
   [[nodiscard]] std::vector<std::shared_ptr<Graph>> captured_graphs() const;
   void require_match(std::span<const std::shared_ptr<Graph>> graphs,
                      const Selector& selector) const;
-  void note_reach(Toggle& toggle, GraphState& graph);
+  void note_reach(Toggle& toggle, Editor& graph);
   void publish(Toggles toggles);
 
   const std::string name_;
@@ -84,7 +86,7 @@ class WrapperRules {
   mutable std::mutex mutex_;  ///< Taken before a graph's.
   std::vector<std::weak_ptr<Graph>> graphs_;
   std::shared_ptr<const Toggles> toggles_ = std::make_shared<Toggles>();
-  std::vector<AttributeRule> attributes_;
+  std::vector<AttributeRule> attributes_;  ///< Those of the options come first.
   size_t from_options_ = 0;
   std::map<std::string, History> history_;  ///< By a selector's key.
 };

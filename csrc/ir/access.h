@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <compare>
 #include <cstdint>
+#include <vector>
 
 namespace cudagraph_ext::detail {
 
@@ -16,7 +19,13 @@ struct Access {
   uintptr_t end = 0;
   Use use = Use::Read;
 
-  bool operator==(const Access&) const = default;
+  auto operator<=>(const Access&) const = default;
 };
+
+/// Sorts them, and drops repeats.
+inline void tidy(std::vector<Access>& accesses) {
+  std::ranges::sort(accesses);
+  accesses.erase(std::ranges::unique(accesses).begin(), accesses.end());
+}
 
 }  // namespace cudagraph_ext::detail

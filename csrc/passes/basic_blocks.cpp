@@ -1,12 +1,11 @@
 #include "basic_blocks.h"
 
+#include "dag.h"
+
 #include <algorithm>
-#include <limits>
 
 namespace cudagraph_ext::detail {
 namespace {
-
-constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
 
 bool movable(const Instruction& op, std::span<const NodeFacts> nodes) {
   return op.understood && op.first_node < op.end_node &&
@@ -16,11 +15,11 @@ bool movable(const Instruction& op, std::span<const NodeFacts> nodes) {
 
 }  // namespace
 
-std::vector<BasicBlock> find_basic_blocks(const CapturedGraph& graph, uint32_t longest) {
+std::vector<BasicBlock> find_basic_blocks(const Program& program, uint32_t longest) {
   std::vector<const Instruction*> tasks;
-  std::vector<uint32_t> task_of(graph.nodes.size(), kNone);
-  for (const Instruction& op : graph.operators) {
-    if (!movable(op, graph.nodes)) continue;
+  std::vector<uint32_t> task_of(program.nodes.size(), kNone);
+  for (const Instruction& op : program.instructions) {
+    if (!movable(op, program.nodes)) continue;
     std::fill(task_of.begin() + op.first_node, task_of.begin() + op.end_node,
               static_cast<uint32_t>(tasks.size()));
     tasks.push_back(&op);
@@ -28,7 +27,7 @@ std::vector<BasicBlock> find_basic_blocks(const CapturedGraph& graph, uint32_t l
 
   // Whether each task continues the one before it.
   std::vector<bool> continues(tasks.size() + 1);
-  for (const Edge& edge : graph.edges) {
+  for (const Edge& edge : program.edges) {
     const uint32_t from = task_of[edge.from];
     const uint32_t to = task_of[edge.to];
     if (from != kNone && to == from + 1 && tasks[from]->end_node == tasks[to]->first_node) {
@@ -42,7 +41,7 @@ std::vector<BasicBlock> find_basic_blocks(const CapturedGraph& graph, uint32_t l
   for (uint32_t task = 0; task < tasks.size(); ++task) {
     chain_of[task] = continues[task] ? chain_of[task - 1] : task;
   }
-  for (const Edge& edge : graph.edges) {
+  for (const Edge& edge : program.edges) {
     const uint32_t from = task_of[edge.from];
     const uint32_t to = task_of[edge.to];
     if (from != kNone && to != kNone && chain_of[from] == chain_of[to]) continue;

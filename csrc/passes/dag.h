@@ -1,9 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 namespace cudagraph_ext::detail {
+
+/// Stands for no task.
+constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
 
 /// For each task, the tasks that it waits for. They all have lower numbers.
 using Dag = std::vector<std::vector<uint32_t>>;

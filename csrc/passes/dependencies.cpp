@@ -1,16 +1,13 @@
 #include "dependencies.h"
 
 #include <algorithm>
-#include <limits>
 
 namespace cudagraph_ext::detail {
 namespace {
 
-constexpr uint32_t kNobody = std::numeric_limits<uint32_t>::max();
-
 /// The addresses between two neighbouring ends of accesses. Every access covers whole cells.
 struct Cell {
-  uint32_t writer = kNobody;
+  uint32_t writer = kNone;
   std::vector<uint32_t> readers;  ///< Since that write.
 };
 
@@ -30,12 +27,12 @@ std::vector<uintptr_t> cell_bounds(std::span<const Instruction* const> operators
 Dag memory_dependencies(std::span<const Instruction* const> operators) {
   const std::vector<uintptr_t> bounds = cell_bounds(operators);
   std::vector<Cell> cells(bounds.size());
-  std::vector<uint32_t> last_waiter(operators.size(), kNobody);
+  std::vector<uint32_t> last_waiter(operators.size(), kNone);
   Dag dag(operators.size());
 
   for (uint32_t task = 0; task < operators.size(); ++task) {
     const auto wait_for = [&](uint32_t other) {
-      if (other == kNobody || other == task || last_waiter[other] == task) return;
+      if (other == kNone || other == task || last_waiter[other] == task) return;
       last_waiter[other] = task;
       dag[task].push_back(other);
     };

@@ -1,10 +1,10 @@
 #include "rewiring.h"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 #include <set>
 
+#include "basic_blocks.h"
 #include "costs.h"
 #include "dependencies.h"
 #include "lanes.h"
@@ -12,17 +12,11 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-constexpr uint32_t kNone = std::numeric_limits<uint32_t>::max();
-
-std::span<const NodeFacts> nodes_of(const CapturedGraph& graph, const Instruction& op) {
-  return graph.nodes.subspan(op.first_node, op.end_node - op.first_node);
-}
-
-Dag required_order(const CapturedGraph& graph, const BasicBlock& block) {
+Dag required_order(const Program& program, const BasicBlock& block) {
   Dag dag = memory_dependencies(block);
   uint32_t last_exclusive = kNone;
   for (uint32_t task = 0; task < block.size(); ++task) {
-    if (std::ranges::none_of(nodes_of(graph, *block[task]), &NodeFacts::exclusive)) continue;
+    if (std::ranges::none_of(program.nodes_of(*block[task]), &NodeFacts::exclusive)) continue;
     if (last_exclusive != kNone) dag[task].push_back(last_exclusive);
     last_exclusive = task;
   }
@@ -74,16 +68,16 @@ void add_urgent(const Arrangement& arranged, const std::vector<double>& costs, d
 /// Turns arrangements of operators into edges between nodes.
 class Splicer {
  public:
-  explicit Splicer(const CapturedGraph& graph)
-      : graph_(graph),
-        operator_of_(graph.nodes.size()),
-        part_of_(graph.nodes.size(), kNone),
-        has_inner_edge_in_(graph.nodes.size()),
-        has_inner_edge_out_(graph.nodes.size()) {
-    for (const Instruction& op : graph.operators) {
+  explicit Splicer(const Program& program)
+      : program_(program),
+        operator_of_(program.nodes.size()),
+        part_of_(program.nodes.size(), kNone),
+        has_inner_edge_in_(program.nodes.size()),
+        has_inner_edge_out_(program.nodes.size()) {
+    for (const Instruction& op : program.instructions) {
       for (uint32_t node = op.first_node; node < op.end_node; ++node) operator_of_[node] = &op;
     }
-    for (const Edge& edge : graph.edges) {
+    for (const Edge& edge : program.edges) {
       if (inner(edge)) has_inner_edge_out_[edge.from] = has_inner_edge_in_[edge.to] = true;
     }
   }
@@ -112,7 +106,7 @@ class Splicer {
   /// An edge that led into or out of a rearranged block now does so for all of it.
   [[nodiscard]] std::vector<Edge> finish() && {
     std::vector<Edge> outer;
-    for (const Edge& edge : graph_.edges) {
+    for (const Edge& edge : program_.edges) {
       const uint32_t from = part_of_[edge.from];
       const uint32_t to = part_of_[edge.to];
       if (inner(edge) || (from == kNone && to == kNone)) {
@@ -162,7 +156,7 @@ class Splicer {
     return ends;
   }
 
-  const CapturedGraph& graph_;
+  const Program& program_;
   std::vector<const Instruction*> operator_of_;
   std::vector<uint32_t> part_of_;  ///< The rearranged block that holds each node, if one does.
   std::vector<bool> has_inner_edge_in_;
@@ -174,18 +168,18 @@ class Splicer {
 
 }  // namespace
 
-std::optional<Rewiring> plan_lanes(const CapturedGraph& graph, const Tuning& tuning) {
-  Splicer splicer(graph);
+Program assign_lanes(Program program, const Tuning& tuning) {
+  Splicer splicer(program);
   std::vector<uint32_t> urgent;
-  double total = static_cast<double>(graph.nodes.size()) * tuning.node_us;
+  double total = static_cast<double>(program.nodes.size()) * tuning.node_us;
   double saved = 0;
-  for (const BasicBlock& block : find_basic_blocks(graph, tuning.window)) {
+  for (const BasicBlock& block : find_basic_blocks(program, tuning.window)) {
     std::vector<double> costs;
     for (const Instruction* op : block) {
-      costs.push_back(estimate_cost(*op, nodes_of(graph, *op), tuning));
+      costs.push_back(estimate_cost(*op, program.nodes_of(*op), tuning));
       total += costs.back() - (op->end_node - op->first_node) * tuning.node_us;
     }
-    const Dag required = required_order(graph, block);
+    const Dag required = required_order(program, block);
     const Schedule schedule = pack_lanes(required, costs, tuning);
     const double gain = std::reduce(costs.begin(), costs.end()) - schedule.duration;
     if (gain <= 0 || std::ranges::max(schedule.lanes) == 0) continue;
@@ -197,20 +191,21 @@ std::optional<Rewiring> plan_lanes(const CapturedGraph& graph, const Tuning& tun
     for (const uint32_t task : schedule.order) arranged_costs.push_back(costs[task]);
     add_urgent(arranged, arranged_costs, tuning.urgent_slack_us, urgent);
   }
-  if (splicer.empty() || saved < tuning.least_gain * total) return std::nullopt;
-  std::ranges::sort(urgent);
-  return Rewiring{std::move(splicer).finish(), std::move(urgent)};
+  if (splicer.empty() || saved < tuning.least_gain * total) return program;
+  program.edges = std::move(splicer).finish();
+  for (const uint32_t node : urgent) program.nodes[node].urgent = true;
+  return program;
 }
 
-std::optional<Rewiring> plan_scrambled(const CapturedGraph& graph, const Tuning& tuning) {
-  Splicer splicer(graph);
-  for (const BasicBlock& block : find_basic_blocks(graph, tuning.window)) {
-    const Dag required = required_order(graph, block);
+Program scramble(Program program, const Tuning& tuning) {
+  Splicer splicer(program);
+  for (const BasicBlock& block : find_basic_blocks(program, tuning.window)) {
+    const Dag required = required_order(program, block);
     const Schedule schedule = scrambled_lane(required);
     if (!std::ranges::is_sorted(schedule.order)) splicer.add(arrange(block, required, schedule));
   }
-  if (splicer.empty()) return std::nullopt;
-  return Rewiring{std::move(splicer).finish(), {}};
+  if (!splicer.empty()) program.edges = std::move(splicer).finish();
+  return program;
 }
 
 }  // namespace cudagraph_ext::detail

@@ -1,26 +1,19 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <vector>
-
-#include "basic_blocks.h"
+#include "../ir/program.h"
 #include "tuning.h"
 
 namespace cudagraph_ext::detail {
 
-/// New edges for a captured graph. They keep in order every two operators that share memory which
-/// one of them writes, and every barrier with all that it was ordered with.
-struct Rewiring {
-  std::vector<Edge> edges;       ///< All of them. Those that continue a lane come first.
-  std::vector<uint32_t> urgent;  ///< The nodes on the longest paths, ascending.
-};
+// These give a program new edges. They keep in order every two instructions that share memory
+// which one of them writes, and every barrier with all that it was ordered with. Every edge that
+// they are given must lead to a later node.
 
-/// Lets independent operators overlap. Empty if too little would be gained.
-std::optional<Rewiring> plan_lanes(const CapturedGraph& graph, const Tuning& tuning = {});
+/// Lets independent instructions overlap, and marks the nodes on the longest paths as urgent. Edges
+/// that continue a lane come first. It changes nothing if too little would be gained.
+Program assign_lanes(Program program, const Tuning& tuning = {});
 
-/// Chains the operators in the most reordered order that their dependencies allow. Empty if they
-/// allow only the captured one.
-std::optional<Rewiring> plan_scrambled(const CapturedGraph& graph, const Tuning& tuning = {});
+/// Chains the instructions in the most reordered order that their dependencies allow.
+Program scramble(Program program, const Tuning& tuning = {});
 
 }  // namespace cudagraph_ext::detail

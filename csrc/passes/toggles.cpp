@@ -26,9 +26,7 @@ struct Starvation {
   StarvedReader nodes;
 };
 
-std::vector<Starvation> starvations(std::span<const Instruction> operators,
-                                    const std::vector<bool>& enabled,
-                                    std::span<const Access> results) {
+std::vector<Starvation> starvations(const Program& program, const std::vector<bool>& enabled) {
   std::vector<Starvation> found;
   // Memory of the graph's that holds nothing yet, with the disabled node that would have filled it.
   RangeMap<std::optional<Writer>> unwritten;
@@ -38,8 +36,8 @@ std::vector<Starvation> starvations(std::span<const Instruction> operators,
     });
   };
 
-  for (size_t i = 0; i < operators.size(); ++i) {
-    const Instruction& op = operators[i];
+  for (size_t i = 0; i < program.instructions.size(); ++i) {
+    const Instruction& op = program.instructions[i];
     const uint32_t on = first_with(enabled, true, op.first_node, op.end_node);
     const uint32_t off = first_with(enabled, false, op.first_node, op.end_node);
     const bool whole = on < op.end_node && off == op.end_node;
@@ -67,22 +65,22 @@ std::vector<Starvation> starvations(std::span<const Instruction> operators,
       }
     }
   }
-  for (const Access& result : results) read(result, operators.size(), std::nullopt);
+  for (const Access& result : program.results)
+    read(result, program.instructions.size(), std::nullopt);
   return found;
 }
 
 }  // namespace
 
-std::optional<StarvedReader> find_starved_reader(std::span<const Instruction> operators,
+std::optional<StarvedReader> find_starved_reader(const Program& program,
                                                  const std::vector<bool>& before,
-                                                 const std::vector<bool>& after,
-                                                 std::span<const Access> results) {
+                                                 const std::vector<bool>& after) {
   if (std::find(after.begin(), after.end(), false) == after.end()) return std::nullopt;
-  const std::vector<Starvation> now = starvations(operators, after, results);
+  const std::vector<Starvation> now = starvations(program, after);
   if (now.empty()) return std::nullopt;
 
   std::set<std::pair<size_t, size_t>> accepted;
-  for (const Starvation& old : starvations(operators, before, results)) {
+  for (const Starvation& old : starvations(program, before)) {
     accepted.insert(old.operators);
   }
   for (const Starvation& starvation : now) {
@@ -91,13 +89,13 @@ std::optional<StarvedReader> find_starved_reader(std::span<const Instruction> op
   return std::nullopt;
 }
 
-std::vector<uint32_t> dependents(std::span<const Instruction> operators, uint32_t node_count,
+std::vector<uint32_t> dependents(const Program& program, uint32_t node_count,
                                  std::span<const uint32_t> selected) {
   std::vector<bool> chosen(node_count);
   for (const uint32_t node : selected) chosen.at(node) = true;
 
   RangeMap<std::monostate> derived;
-  for (const Instruction& op : operators) {
+  for (const Instruction& op : program.instructions) {
     for (const Access& access : op.accesses) {
       if (access.use == Use::Allocate) derived.erase(access);
     }

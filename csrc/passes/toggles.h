@@ -5,8 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "../ir/access.h"
-#include "../ir/instruction.h"
+#include "../ir/program.h"
 
 namespace cudagraph_ext::detail {
 
@@ -20,18 +19,16 @@ struct StarvedReader {
 
 /// The first reader that is starved under the mask `after` and was not under `before`, so that a
 /// change which was forced earlier does not block later ones. Each mask has an entry per node.
-/// `results` are read after the last node.
 ///
 /// Updates in place may be disabled freely: the memory keeps its earlier value. An enabled node
 /// reads what the earlier nodes of its operator wrote. Nodes outside any operator are never named.
-std::optional<StarvedReader> find_starved_reader(std::span<const Instruction> operators,
+std::optional<StarvedReader> find_starved_reader(const Program& program,
                                                  const std::vector<bool>& before,
-                                                 const std::vector<bool>& after,
-                                                 std::span<const Access> results = {});
+                                                 const std::vector<bool>& after);
 
 /// `selected` and every node that needs their results, directly or not, in ascending order. It
 /// follows data: an operator that only reuses an address does not depend on its last user.
-std::vector<uint32_t> dependents(std::span<const Instruction> operators, uint32_t node_count,
+std::vector<uint32_t> dependents(const Program& program, uint32_t node_count,
                                  std::span<const uint32_t> selected);
 
 }  // namespace cudagraph_ext::detail

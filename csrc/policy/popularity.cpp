@@ -15,10 +15,6 @@ constexpr uint64_t kPatience = 16 * kHalfLife;
 /// Well above the noise in small counts, and above what a capture costs in eager calls.
 constexpr uint64_t kMargin = 24;
 
-constexpr int64_t kCloselyWatchedCalls = 32;
-constexpr int64_t kCallsPerRest = 8;
-constexpr int64_t kLongestRest = 64;
-
 }  // namespace
 
 uint64_t Popularity::bucket_of(uint64_t hash) noexcept {
@@ -58,11 +54,6 @@ uint32_t Popularity::peek(uint64_t hash) const noexcept {
 
 bool displaces(uint32_t candidate, uint32_t least_used) noexcept {
   return candidate >= 2 * uint64_t{least_used} + kMargin;
-}
-
-int64_t calls_between_looks(int64_t fallback_calls) noexcept {
-  if (fallback_calls < kCloselyWatchedCalls) return 0;
-  return std::min(fallback_calls / kCallsPerRest, kLongestRest);
 }
 
 }  // namespace cudagraph_ext::detail

@@ -37,8 +37,4 @@ class Popularity {
 /// its place. Both are counts from one `Popularity`.
 bool displaces(uint32_t candidate, uint32_t least_used) noexcept;
 
-/// Looking for a chance to replay more costs a small model several percent. So a signature that
-/// has fallen back for so many calls makes this many more before the next look.
-int64_t calls_between_looks(int64_t fallback_calls) noexcept;
-
 }  // namespace cudagraph_ext::detail

@@ -25,7 +25,7 @@ thread_local std::vector<Extent> recent;
 
 }  // namespace
 
-Allocations::Allocations(Allocations* (*current)()) {
+Allocations::Allocations(Allocations* (*current)(), BufferLog* log) : log_(log) {
   using c10::CachingDeviceAllocator::TraceEntry;
   // A tracker cannot be detached, so there is one, and it returns at once when nobody listens.
   static std::once_flag attached;
@@ -35,7 +35,10 @@ Allocations::Allocations(Allocations* (*current)()) {
       if (Allocations* listener = current()) listener->add({e.addr_, e.addr_ + e.size_});
     } else if (e.action_ == TraceEntry::FREE_REQUESTED) {
       const std::lock_guard lock(listeners().mutex);
-      for (Allocations* listener : listeners().all) listener->forget(e.addr_);
+      for (Allocations* listener : listeners().all) {
+        listener->forget(e.addr_);
+        if (listener->log_ != nullptr) listener->log_->freed(e.addr_);
+      }
     }
   };
   auto& allocator = *c10::cuda::CUDACachingAllocator::get();
@@ -55,6 +58,7 @@ Allocations::~Allocations() {
 
 void Allocations::add(Extent block) {
   recent.push_back(block);
+  if (log_ != nullptr) log_->allocated(block);
   const std::lock_guard lock(mutex_);
   live_[block.begin] = block.end;
   latest_.assign({block.begin, block.end}, block);

@@ -7,6 +7,7 @@
 
 #include "../compat/extent.h"
 #include "../ir/range_map.h"
+#include "buffer_log.h"
 
 namespace cudagraph_ext::detail {
 
@@ -16,7 +17,8 @@ class Allocations {
  public:
   /// Starts to note the blocks allocated on any thread for which `current` returns this object.
   /// `current` is the same function every time. Throws if the allocator cannot report.
-  explicit Allocations(Allocations* (*current)());
+  /// `log`, if there is one, is told of them too.
+  Allocations(Allocations* (*current)(), BufferLog* log);
   ~Allocations();
   Allocations(const Allocations&) = delete;
   Allocations& operator=(const Allocations&) = delete;
@@ -37,6 +39,7 @@ class Allocations {
  private:
   void add(Extent block);
 
+  BufferLog* log_;
   mutable std::mutex mutex_;
   std::map<uintptr_t, uintptr_t> live_;
   RangeMap<Extent> latest_;

@@ -24,10 +24,6 @@ Effect effect_of(std::string_view name, const c10::Argument& argument, bool chan
     const bool blind = argument.is_out() || is_one_of(name, {"copy_", "fill_", "zero_"});
     return blind ? Effect::Overwrites : Effect::Updates;
   }
-  if (argument.name().starts_with("running_") &&
-      !has_one_of(name, {"backward", "no_update", "no_training"})) {
-    return Effect::UpdatesInTraining;
-  }
   return is_one_of(argument.name(), {"dropout_state", "reserve"}) ? Effect::Updates : Effect::Reads;
 }
 
@@ -35,6 +31,7 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
   const c10::FunctionSchema& schema = handle.schema();
   OperatorFacts facts;
   facts.name = schema.name();
+  facts.overload = schema.overload_name();
   facts.hash = std::hash<c10::OperatorName>()(schema.operator_name());
   const bool aten = facts.name.starts_with("aten::");
   const std::string_view name = aten ? std::string_view(facts.name).substr(6) : "";
@@ -47,6 +44,10 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
     }
     if (argument.name() == "generator") facts.generator_argument = index;
     facts.effects.push_back(effect_of(name, argument, changes_data));
+    if (facts.effects.back() == Effect::Reads && argument.name().starts_with("running_") &&
+        !has_one_of(name, {"backward", "no_update", "no_training"})) {
+      facts.running_statistics.push_back(index);
+    }
   }
   facts.results = schema.returns().size();
   facts.ignored = facts.name.starts_with("cudagraph_ext::") || facts.name.starts_with("profiler::");
@@ -101,7 +102,7 @@ const OperatorFacts* facts_of(const at::RecordFunction& event) {
 
 Effect effect_on(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments,
                  size_t index) {
-  if (facts.effects[index] != Effect::UpdatesInTraining) return facts.effects[index];
+  if (std::ranges::count(facts.running_statistics, index) == 0) return facts.effects[index];
   const bool training = facts.training_argument < 0 ||
                         !arguments[facts.training_argument].isBool() ||
                         arguments[facts.training_argument].toBool();

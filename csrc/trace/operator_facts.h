@@ -7,24 +7,22 @@
 #include <string>
 #include <vector>
 
+#include "../ir/operand.h"
+
 namespace c10 {
 class OperatorHandle;
 }
 
 namespace cudagraph_ext::detail {
 
-enum class Effect : uint8_t {
-  Reads,
-  Overwrites,
-  Updates,
-  UpdatesInTraining,  ///< The schema calls it an input, as it does running statistics.
-};
-
 /// What an operator's schema and name say about it.
 struct OperatorFacts {
   std::string name;
+  std::string overload;
   uint64_t hash = 0;
   std::vector<Effect> effects;  ///< One for each argument.
+  /// The arguments that it updates only in training, though the schema calls them inputs.
+  std::vector<size_t> running_statistics;
   size_t results = 0;
   int training_argument = -1;
   int generator_argument = -1;
@@ -48,7 +46,7 @@ const OperatorFacts& facts_of(const c10::OperatorHandle& handle);
 /// Null for an event that is not an operator, or is an ignored one.
 const OperatorFacts* facts_of(const at::RecordFunction& event);
 
-/// What an operator does to one of these `arguments`: never `UpdatesInTraining`.
+/// What an operator does to one of these `arguments`.
 Effect effect_on(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments,
                  size_t index);
 

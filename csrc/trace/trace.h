@@ -39,7 +39,7 @@ struct KernelPointer {
 struct Trace {
   /// In a capture every node is in one of these. Those without a name hold what no operator
   /// launched.
-  std::vector<Instruction> operators;
+  std::vector<Instruction> instructions;
   /// The operators outside backward passes, with their shapes and scalar arguments.
   uint64_t fingerprint = 0;
   uint64_t constants = 0;  ///< A hash of the constants that it uploaded.

@@ -39,7 +39,7 @@ Tracer::Tracer(Monitor* monitor, Probe* probe)
     : monitor_(monitor),
       probe_(probe),
       region_(&current_region()),
-      allocations_(current_allocations),
+      allocations_(current_allocations, probe == nullptr ? nullptr : &buffers_),
       footprint_(allocations_) {}
 
 Tracer* Tracer::current() {
@@ -109,6 +109,7 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
   const bool nested = Context::open != nullptr && Context::open->tracer == context->tracer;
   context->outermost = nested ? Context::open : context.get();
   Context::open = context->outermost;
+  if (nested) context->parent = std::exchange(context->outermost->innermost, context.get());
   // Torch swallows what a callback throws, and a trace with a hole in it must not be trusted.
   try {
     tracer->start_operator(*context, event);
@@ -130,6 +131,7 @@ void Tracer::on_end(const at::RecordFunction& event, at::ObserverContext* opaque
     return;
   }
   Context::open = context->interrupted;
+  if (context->parent != nullptr) context->outermost->innermost = context->parent;
   if (!tracer.stopped_) tracer.end_operator(*context, event);
 }
 
@@ -192,8 +194,9 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     if (facts.transforms) trace_.fft_plans += arguments_of(facts, event)[1].toListRef().size();
     trace_.foreign |= facts.foreign;
   }
-  if (probe_ != nullptr)
-    probe_->before({facts, event, record, outermost, context.uploads_constant});
+  if (probe_ == nullptr) return;
+  record_operands(context, event);
+  probe_->before({facts, event, context.record, record, outermost, context.uploads_constant});
 }
 
 void Tracer::note_births(const Context& context) {
@@ -247,8 +250,11 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
       context.writes |= !facts.only_allocates;
     }
   }
-  if (probe_ != nullptr) probe_->after({facts, event, record, outermost, context.uploads_constant});
-  if (outermost) finish_operator(context);
+  if (probe_ != nullptr) {
+    probe_->after({facts, event, context.record, record, outermost, context.uploads_constant});
+    record_results(context, event);
+  }
+  outermost ? finish_operator(context) : finish_inner(context);
 }
 
 /// Autocast's own casts are those made inside an operator, while it is switched off for them.
@@ -271,14 +277,10 @@ void Tracer::finish_operator(Context& context) {
     const bool followed = monitor_ != nullptr && monitor_->functions_run() > context.functions_run;
     if (record.first_node == record.end_node && !followed) object(idle_reason(record.name));
   }
-  const auto key = [](const Access& access) {
-    return std::tie(access.begin, access.end, access.use);
-  };
-  std::ranges::sort(record.accesses, {}, key);
-  record.accesses.erase(std::ranges::unique(record.accesses).begin(), record.accesses.end());
+  tidy(record.accesses);
   // Work on the CPU may overlap another thread's on the GPU, whose nodes are not its own.
   if (!context.on_gpu && record.understood) return;
-  claim_nodes(record.first_node);
+  claim_nodes(record.first_node, context.began);
   const std::lock_guard lock(mutex_);
   note_births(context);
   if (context.writes || !record.understood) ++trace_.launches;
@@ -286,8 +288,11 @@ void Tracer::finish_operator(Context& context) {
     record.understood = false;
     record.first_node = claimed();
     record.end_node = std::max(record.end_node, record.first_node);
+    record.inner.clear();
   }
-  trace_.operators.push_back(std::move(record));
+  const auto index = static_cast<uint32_t>(trace_.instructions.size());
+  buffers_.date(context.began, index, index);
+  append(std::move(record));
 }
 
 }  // namespace cudagraph_ext::detail

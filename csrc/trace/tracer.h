@@ -20,6 +20,7 @@ namespace cudagraph_ext::detail {
 struct RunningOperator {
   const OperatorFacts& facts;
   const at::RecordFunction& event;
+  Instruction& own;
   Instruction& outermost;
   bool is_outermost;
   bool uploads_constant;  ///< It copies to the GPU what every replay would copy.
@@ -63,6 +64,9 @@ class Tracer : public c10::DebugInfoBase {
   Footprint& footprint() { return footprint_; }
   Allocations& allocations() { return allocations_; }
 
+  /// Takes a capture's instructions and buffers out of the trace.
+  [[nodiscard]] Program take_program();
+
   /// Called with the sequence number of each autograd node that is about to run.
   std::function<void(uint64_t)> on_backward_node;
 
@@ -81,8 +85,9 @@ class Tracer : public c10::DebugInfoBase {
   void note_stream(c10::Stream stream);
   void note_stream_change();
   void note_inner_toggles(std::shared_ptr<const std::atomic<bool>> toggled);
-  /// Puts the nodes before `end` that no operator has claimed into one without a name.
-  void claim_nodes(uint32_t end);
+  /// Puts the nodes before `end` that no operator has claimed into an instruction without a name,
+  /// which lasted `until` then, or until now.
+  void claim_nodes(uint32_t end, std::optional<BufferLog::Moment> until = std::nullopt);
 
  private:
   friend class Tracing;
@@ -98,7 +103,11 @@ class Tracer : public c10::DebugInfoBase {
   bool is_constant_upload(const at::Tensor& target, const at::Tensor& source);
   void note_view(const Context& context, const at::RecordFunction& event);
   void note_cast(const Context& context, const at::RecordFunction& event);
+  void record_operands(Context& context, const at::RecordFunction& event);
+  void record_results(Context& context, const at::RecordFunction& event);
+  static void finish_inner(Context& context);
   void finish_operator(Context& context);
+  void append(Instruction instruction, std::optional<BufferLog::Moment> until = std::nullopt);
   void note_addresses(Instruction& record);
   [[nodiscard]] uint32_t claimed() const;
   void note_births(const Context& context);
@@ -113,6 +122,7 @@ class Tracer : public c10::DebugInfoBase {
   std::atomic<bool> foreign_cpu_data_ = false;  ///< An unknown operator has written on the CPU.
   std::atomic<int> open_launches_ = 0;
   std::mutex mutex_;
+  BufferLog buffers_;
   Allocations allocations_;
   Footprint footprint_;
   Trace trace_;

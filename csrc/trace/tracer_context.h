@@ -12,6 +12,9 @@ struct Tracer::Context : at::ObserverContext {
   const OperatorFacts* facts = nullptr;  ///< Null for a step of a backward pass.
   Context* outermost = nullptr;
   Context* interrupted = nullptr;
+  Context* parent = nullptr;  ///< Of an inner operator.
+  Context* innermost = this;  ///< Of an outermost one: the operator that is running.
+  BufferLog::Moment began;
   Instruction record;
   bool on_gpu = false;
   bool writes = false;

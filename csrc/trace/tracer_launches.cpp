@@ -34,10 +34,10 @@ void Tracer::end_launch(uint32_t first_node, const std::string& foreign) {
 }
 
 uint32_t Tracer::claimed() const {
-  return trace_.operators.empty() ? 0 : trace_.operators.back().end_node;
+  return trace_.instructions.empty() ? 0 : trace_.instructions.back().end_node;
 }
 
-void Tracer::claim_nodes(uint32_t end) {
+void Tracer::claim_nodes(uint32_t end, std::optional<BufferLog::Moment> until) {
   Instruction record;
   {
     const std::lock_guard lock(mutex_);
@@ -59,7 +59,9 @@ void Tracer::claim_nodes(uint32_t end) {
   const std::lock_guard lock(mutex_);
   for (const uintptr_t pointer : pointers) trace_.pointers.push_back({pointer, seen_launched});
   record.first_node = claimed();  // Another thread's operator may have ended meanwhile.
-  if (record.first_node < end) trace_.operators.push_back(std::move(record));
+  if (record.first_node >= end) return;
+  tidy(record.accesses);
+  append(std::move(record), until);
 }
 
 /// Whatever such a node points at, it may read and write. It may also find an address in memory,

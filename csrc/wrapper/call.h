@@ -14,11 +14,8 @@
 #include "../driver/copy.h"
 #include "../trace/monitor.h"
 #include "../trace/reason.h"
+#include "frontend.h"
 #include "signature.h"
-
-namespace torch::autograd {
-struct FunctionPreHook;
-}
 
 namespace cudagraph_ext::detail {
 
@@ -107,6 +104,10 @@ struct Refusal {
 /// their tensors; the engine adds the rest. The result stays in the call.
 class Call {
  public:
+  explicit Call(Frontend& frontend) : frontend(frontend) {}
+  virtual ~Call() = default;
+
+  Frontend& frontend;
   Signature signature;
   Tensors inputs;
   const char* aside = nullptr;    ///< Why the wrapper must step aside, if the frontend knows.
@@ -117,14 +118,13 @@ class Call {
   /// Copies into graph memory that come before its first node, beside those of `inputs`.
   std::vector<Copy> refills;
 
-  virtual ~Call() = default;
-
   /// Runs the target on the caller's arguments.
   virtual void run() = 0;
   /// Runs it on arguments like the caller's that hold `tensors` in place of `inputs`.
   virtual void run_with(at::TensorList tensors) = 0;
-  /// Runs a target that cannot be captured whole. Returns whether any piece of it was worth a try.
-  virtual bool run_segments() {
+  /// Runs a target that cannot be captured whole, after listing its segments anew if that is asked
+  /// for. Returns whether any of them was called.
+  virtual bool run_segments(bool /*list_anew*/) {
     run();
     return false;
   }
@@ -144,24 +144,11 @@ class Call {
   virtual std::unique_ptr<EffectMonitor> make_monitor() = 0;
   /// A monitor that only names modules and launches, and learns nothing.
   virtual std::unique_ptr<EffectMonitor> make_name_monitor() { return make_monitor(); }
-  /// Whether an exception asks the program to stop, and so must not lead to another try.
-  virtual bool is_interrupt(const std::exception&) { return false; }
-
   /// The same call, for use after this one has returned and on any thread. A frontend that gives
   /// none has its calls with gradients run eagerly.
   virtual std::shared_ptr<Call> keep() { return nullptr; }
   /// The call that a watch is checked against; a backward pass gives its forward call.
   virtual Call& user_call() { return *this; }
-  /// Which of a node's results a hook of this frontend's is on.
-  virtual std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook&) {
-    return std::nullopt;
-  }
-  /// Frees what only the frontend's garbage collector would.
-  virtual void collect() {}
-  /// Runs `work`, which may block, without the frontend's interpreter lock.
-  virtual void unlocked(c10::function_ref<void()> work) { work(); }
-  /// Tells the user of a fallback. The engine calls it once per cause.
-  virtual void warn(const std::string& message) = 0;
 };
 
 }  // namespace cudagraph_ext::detail

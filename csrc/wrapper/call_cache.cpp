@@ -16,9 +16,22 @@ std::shared_ptr<Entry> CallCache::find(const Signature& signature) const {
   return nullptr;
 }
 
-ShapeGroup& CallCache::shape_group_of(const Signature& signature) {
+ShapeGroupHistory& CallCache::shape_group_of(const Signature& signature) {
   if (shape_groups.size() > kMaxShapeGroups) shape_groups.clear();
   return shape_groups[signature.shape_group()];
+}
+
+Action CallCache::advance(const Limits& limits, const Signature* signature, Entry* entry,
+                          const Event& event) {
+  ShapeGroupHistory unused;
+  ShapeGroupHistory& group = signature != nullptr ? shape_group_of(*signature) : unused;
+  const auto [state, action] = next(
+      {limits, history, group, entry != nullptr ? std::optional(entry->history) : std::nullopt},
+      event);
+  history = state.callable;
+  group = state.group;
+  if (entry != nullptr) entry->history = state.signature.value();
+  return action;
 }
 
 size_t CallCache::size() const {

@@ -11,6 +11,7 @@
 #include "../capture/capture_turn.h"
 #include "../capture/fft_plans.h"
 #include "../compat/versions.h"
+#include "../graph/options.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -69,7 +70,7 @@ bool CapturedCall::entangled(at::TensorList tensors) const {
 }
 
 bool CapturedCall::alive() const {
-  return graph->captured() && !recording().pool->retired() && recording().outside.holds() &&
+  return launcher->loaded() && !recording().pool->retired() && recording().outside.holds() &&
          (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses());
 }
 
@@ -107,11 +108,10 @@ Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Positi
   inputs.scatter(tensors, scatter);
   const Outputs::Storages storages = outputs.allocate(scatter);
   const size_t first_rng_store = gather.size();
-  const auto launch = [&] { Engine::launch(*graph, gather, scatter, stream); };
+  const auto launch = [&] { launcher->launch(gather, scatter, stream, launch_options()); };
   // A launch may wait for a generator that a capture holds, and that capture for the interpreter.
-  if (Engine::size(*graph) > kLongLaunch || !recording().rng_states.empty() ||
-      CaptureTurn::is_taken()) {
-    call.unlocked(launch);
+  if (source->size() > kLongLaunch || !recording().rng_states.empty() || CaptureTurn::is_taken()) {
+    call.frontend.unlocked(launch);
   } else {
     launch();
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../capture/recording.h"
+#include "../exec/launcher.h"
 #include "../graph/graph.h"
 #include "autograd/gradients.h"
 #include "call.h"
@@ -39,9 +40,11 @@ struct CapturedCall {
   /// where each generator stood. Throws StillOnLoan, before it does anything, if it must not.
   Tensors run(Call& call, at::TensorList tensors, std::vector<Position>* positions = nullptr);
 
-  [[nodiscard]] const Recording& recording() const { return Engine::recording(*graph); }
+  [[nodiscard]] const Recording& recording() const { return source->recording(); }
 
-  std::shared_ptr<Graph> graph;
+  std::shared_ptr<const CapturedGraph> source;
+  std::shared_ptr<Launcher> launcher;
+  std::shared_ptr<Graph> graph;  ///< The user's view of `launcher`, which may reset it.
   std::shared_ptr<const ResultShape> shape;
   Inputs inputs;
   Outputs outputs;

@@ -2,59 +2,42 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
-#include <set>
-#include <string>
-#include <vector>
 
-#include "../capture/pool.h"
-#include "../graph/graph.h"
+#include "../graph/options.h"
 #include "../graph/wrapper_rules.h"
+#include "../policy/cache_policy.h"
 #include "call.h"
+#include "diagnostics.h"
+#include "graph_memory.h"
 #include "graphed_options.h"
-#include "report.h"
 
 namespace cudagraph_ext::detail {
 
-/// A wrapper's options and books: its graphs, its memory, and what it has to tell the user.
-/// Autograd nodes share it, as they may outlive the wrapper.
-class WrapperContext {
- public:
-  explicit WrapperContext(GraphedOptions given)
-      : options(std::move(given)), rules(WrapperRules::make(name(), options.attributes)) {}
+/// What a wrapper's target, segments and autograd nodes share. The nodes may outlive the wrapper.
+struct WrapperContext {
+  explicit WrapperContext(GraphedOptions given) : options(std::move(given)) {}
 
-  /// Keeps a reason, and warns the first time that its cause comes up.
-  void explain(Call& call, const Reason& reason);
-  void raise_if_strict(const Reason& reason) const;
-  void note(const std::string& text);
-  void enter(const std::string& module, const std::shared_ptr<Graph>& graph);
+  [[nodiscard]] bool may_capture() const {
+    return !frozen && current_options().enable_stream_capture;
+  }
 
-  /// The live graphs, with their segments' modules.
-  [[nodiscard]] std::vector<std::pair<std::string, std::shared_ptr<Graph>>> graphs() const;
-  /// The bytes that `max_memory` still leaves on the current device. It may be negative.
-  [[nodiscard]] int64_t room() const;
-  [[nodiscard]] bool may_capture() const;
+  [[nodiscard]] Limits limits(bool is_segment) const {
+    return {options.warmup, options.max_graphs, options.strict, is_segment, may_capture()};
+  }
 
-  /// The pool of the graphs that leave nothing alive, if there is one that can take another.
-  [[nodiscard]] std::shared_ptr<Pool> shared_pool(c10::DeviceIndex device) const;
-  void share(const std::shared_ptr<Pool>& pool);
-
-  void fill(Report& report) const;
-  void clear();
-  [[nodiscard]] std::string name() const { return options.name.value_or("graphed"); }
-  [[nodiscard]] std::string subject() const { return "wrapper '" + name() + "'"; }
+  /// Says why a call, or a part of it, is in no graph.
+  void explain(Call& call, const Reason& reason) {
+    rules->note_fallback();
+    diagnostics.explain(call.frontend, reason);
+  }
 
   const GraphedOptions options;
-  const std::shared_ptr<WrapperRules> rules;
+  const std::string name = options.name.value_or("graphed");
+  const std::shared_ptr<WrapperRules> rules = WrapperRules::make(name, options.attributes);
+  Diagnostics diagnostics{name, options.strict};
+  GraphMemory memory{options.max_memory};
+  std::atomic<int64_t> calls = 0;
   std::atomic<bool> frozen = false;
-
- private:
-  mutable std::mutex mutex_;
-  std::vector<std::pair<std::string, std::weak_ptr<Graph>>> graphs_;
-  std::vector<std::weak_ptr<Pool>> shared_pools_;
-  std::vector<Reason> reasons_;
-  std::set<std::string> warned_;
-  std::vector<std::string> notes_;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -4,30 +4,10 @@
 
 #include <algorithm>
 
-#include "../graph/options.h"
+#include "../policy/sizes.h"
 #include "skipping.h"
 
 namespace cudagraph_ext::detail {
-namespace {
-
-constexpr int kMaxIdleObservations = 4;
-constexpr int kObservationDebt = 8;  ///< In replays.
-constexpr int kMaxDebt = 12 * kObservationDebt;
-/// Calls until a refused signature is tried again, if no watch would tell when that is worthwhile.
-constexpr int64_t kFirstRetry = 16;
-/// The same with such a watch, and for a segment: a model may have hundreds.
-constexpr int64_t kFirstRareRetry = 256;
-constexpr int64_t kMaxCountedWarmup = 16;  ///< Use counts fade, so an entry counts the rest.
-constexpr int64_t kCrowd = 64;
-constexpr int64_t kUsesInCrowd = 3;
-constexpr size_t kMaxPairs = 32;
-/// After this many new signatures in a row, a shape group is examined without waiting for a repeat.
-constexpr int kProbeStreak = 5;
-constexpr uint32_t kProbes = 2;
-/// What overlap may add to a graph's memory.
-constexpr int64_t kOverlapBytes = int64_t{128} << 20;
-
-}  // namespace
 
 void Dispatch::run() {
   std::shared_ptr<const Variants> variants;
@@ -37,9 +17,17 @@ void Dispatch::run() {
     entry_ = cache_.find(call_.signature);
     if (entry_) variants = entry_->variants;
   }
-  if (!variants) return run_uncached();
+  if (!variants) return act(decide(event::Uncached{uses_}));
   if (replay(*variants)) return;
   variants.reset();
+  if (!stale_.empty()) {
+    const std::lock_guard lock(cache_.mutex);
+    const auto is_stale = [&](const Variant& v) {
+      return std::ranges::find(stale_, v) != stale_.end();
+    };
+    CallCache::remove(*entry_, is_stale, dropped_);
+  }
+  stale_.clear();
   miss();
 }
 
@@ -76,8 +64,7 @@ bool Dispatch::replay(const Variants& variants) {
       continue;
     }
     const std::lock_guard lock(cache_.mutex);
-    entry_->idle_observations = 0;
-    entry_->debt = std::max(0, entry_->debt - 1);
+    cache_.advance({}, nullptr, entry_.get(), event::Replayed{});
     return true;
   }
   return false;
@@ -85,7 +72,7 @@ bool Dispatch::replay(const Variants& variants) {
 
 Gate::Inside Dispatch::enter_gate() {
   Gate::Inside inside = cache_.gate.try_enter();
-  if (!inside) call_.unlocked([&] { inside = cache_.gate.enter(); });
+  if (!inside) call_.frontend.unlocked([&] { inside = cache_.gate.enter(); });
   return inside;
 }
 
@@ -104,99 +91,92 @@ void Dispatch::launch(const Variant& variant) {
   call_.set_result(*variant.captured->shape, outputs);
 }
 
-/// The signature has no place in the cache.
-void Dispatch::run_uncached() {
-  const GraphedOptions& options = context_->options;
-  std::unique_lock lock(cache_.mutex);
-  ShapeGroup& shape_group = cache_.shape_group_of(call_.signature);
-  shape_group.novel_streak = uses_ == 1 ? shape_group.novel_streak + 1 : 0;
-  // A growing cache gives every call new shapes. Once some of them have been refused, the rest
-  // go to their segments, unless one is used enough to deserve a try of its own.
-  if (!options.strict && !shape_group.captured && shape_group.refusals >= kProbes &&
-      uses_ <= 1U << std::min(2 * shape_group.refusals, 16U)) {
-    lock.unlock();
-    run_in_segments(call_);
-    return;
-  }
-  const bool probe = !options.strict && !shape_group.captured &&
-                     shape_group.novel_streak >= kProbeStreak &&
-                     shape_group.novel_streak < kProbeStreak + static_cast<int>(kProbes);
-  // Among far more signatures than there are places, some come twice by mere chance.
-  cache_.signatures_met += uses_ == 1 ? 1 : 0;
-  const bool crowded =
-      std::cmp_greater(cache_.signatures_met, std::max(kCrowd, 2 * options.max_graphs));
-  const bool due =
-      uses_ >= std::min(options.warmup, kMaxCountedWarmup) + (crowded ? kUsesInCrowd : 0);
-  if (due && context_->may_capture()) {
-    entry_ = cache_.admit(call_.signature, options.max_graphs, dropped_);
-    if (entry_) entry_->eager_calls = uses_ - 1;
-  }
-  lock.unlock();
-  if (entry_) return miss();
-  if (!context_->may_capture()) return run_call();
-  if (due) context_->note("The cache is full (max_graphs), so rarer signatures run eagerly.");
-  probe ? observe_call(true) : run_plainly();
+Action Dispatch::advance(const Event& event) {
+  return cache_.advance(context_->limits(cache_.segment), &call_.signature, entry_.get(), event);
 }
 
-/// The signature has a place, but no graph for this call.
-void Dispatch::miss() {
-  std::unique_lock lock(cache_.mutex);
-  CallCache::remove(
-      *entry_, [&](auto& v) { return std::ranges::find(stale_, v) != stale_.end(); }, dropped_);
-  const auto fallback = entry_->fallback;
-  const bool resting = fallback && entry_->rests();
-  lock.unlock();
-  stale_.clear();
-  dropped_.clear();
-  if (resting) return run_call();
-  if (fallback && keeps_falling_back(*fallback)) return fall_back(*fallback);
-  if (!context_->may_capture()) return run_call();
-  if (ready_ && ready_->tape_cause != nullptr) {
-    context_->explain(call_, {cache_.module, ready_->tape_cause.load(), "",
-                              "Wrap the whole step, with its backward passes."});
-    return run_call();
+Action Dispatch::decide(const Event& event) {
+  const auto previous = std::move(fallback_);  // Its guards must not die under the lock.
+  const std::lock_guard lock(cache_.mutex);
+  const Action action = advance(event);
+  if (!entry_) return action;
+  const bool stands = entry_->history.fallback != FallbackKind::None;
+  fallback_ = stands ? entry_->fallback : std::move(entry_->fallback);
+  return action;
+}
+
+void Dispatch::act(Action action) {
+  switch (action) {
+    case Action::Monitor:
+      return run_monitored();
+    case Action::ObserveFirst:
+    case Action::Observe:
+      return observe_call(action == Action::Observe);
+    case Action::Capture:
+      return capture(ready_);
+    case Action::Admit:
+      return admit();
+    case Action::RunSegments:
+      return run_segments();
+    case Action::FallBack:
+      return fall_back(*std::exchange(fallback_, nullptr));
+    case Action::CheckGuards:
+      return miss(fallback_->watch->check(call_) != Match::Holds);
+    case Action::GiveUp:
+      return give_up();
+    case Action::ExplainTape:
+      context_->explain(call_, {cache_.module, ready_->tape_cause.load(), "",
+                                "Wrap the whole step, with its backward passes."});
+      return run_call();
+    default:
+      return run_call();
   }
-  if (ready_) return busy_pairs_ < kMaxPairs ? capture(ready_) : run_call();
+}
 
-  lock.lock();
-  const int64_t earlier = entry_->eager_calls++;
-  const bool storm = entry_->idle_observations >= kMaxIdleObservations || entry_->debt >= kMaxDebt;
-  lock.unlock();
-  if (earlier + 1 < context_->options.warmup) return run_plainly();
-  if (!storm) return observe_call(earlier > 0);
+void Dispatch::admit() {
+  {
+    const std::lock_guard lock(cache_.mutex);
+    entry_ = cache_.find(call_.signature);  // Another thread may have been quicker.
+    if (!entry_) {
+      entry_ = cache_.admit(call_.signature, context_->options.max_graphs, dropped_);
+      if (entry_) advance(event::Admitted{uses_});
+    }
+  }
+  if (entry_) return miss();
+  context_->diagnostics.note("The cache is full (max_graphs), so rarer signatures run eagerly.");
+  act(decide(event::NoPlace{}));
+}
 
+void Dispatch::miss(std::optional<bool> guards_changed) {
+  using Seen = event::Missed::Observation;
+  dropped_.clear();
+  const Seen seen = !ready_                         ? Seen::None
+                    : ready_->tape_cause != nullptr ? Seen::TapeUnfit
+                                                    : Seen::Capturable;
+  act(decide(event::Missed{seen, busy_pairs_, guards_changed}));
+}
+
+void Dispatch::run_segments() {
+  const bool list_anew = decide(event::Splitting{context_->calls}) == Action::ListSegments;
+  const bool worthwhile = run_in_segments(call_, list_anew);
+  decide(event::Split{context_->calls, worthwhile});
+}
+
+void Dispatch::fall_back(const Fallback& fallback) {
+  if (fallback.reason) context_->diagnostics.raise_if_strict(*fallback.reason);
+  fallback.kind == FallbackKind::Segments ? run_segments() : run_call();
+}
+
+void Dispatch::give_up() {
   Reason reason = differing_ ? differing_->difference()
                              : Reason{"", "its operators, or the address of a tensor,", "", ""};
   reason.cause = "finds " + reason.cause + " changed too often to keep a graph";
   reason.remedy =
       "Keep a value that changes in a GPU tensor, and change that in place; for a "
       "learning rate, use cg.capturable.";
-  const Fallback split{Fallback::Kind::Segments, std::move(reason), {}, {}};
+  const Fallback split{FallbackKind::Segments, std::move(reason), {}, {}};
   refuse(split);
   fall_back(split);
-}
-
-bool Dispatch::keeps_falling_back(const Fallback& fallback) {
-  if (!context_->may_capture() || fallback.kind == Fallback::Kind::TooSmall) return true;
-  std::unique_lock lock(cache_.mutex);
-  const bool looks = fallback.watch && entry_->looks();
-  lock.unlock();
-  const bool changed = looks && fallback.watch->check(call_) != Match::Holds;
-  lock.lock();
-  const bool due = entry_->fallback_calls > entry_->calls_until_retry;
-  if (!due && !(changed && entry_->debt < kMaxDebt / 2)) return true;
-  entry_->fallback.reset();
-  entry_->idle_observations = std::min(entry_->idle_observations, kMaxIdleObservations - 2);
-  entry_->debt = std::min(entry_->debt, kMaxDebt - 2 * kObservationDebt);
-  return false;
-}
-
-void Dispatch::fall_back(const Fallback& fallback) {
-  if (fallback.reason) context_->raise_if_strict(*fallback.reason);
-  if (fallback.kind != Fallback::Kind::Segments) return run_call();
-  if (run_in_segments(call_) || cache_.segment) return;
-  const std::lock_guard lock(cache_.mutex);
-  entry_->rest = calls_between_looks(entry_->fallback_calls);
 }
 
 void Dispatch::refuse(Fallback fallback) {
@@ -205,31 +185,22 @@ void Dispatch::refuse(Fallback fallback) {
   std::shared_ptr<const Fallback> previous;
   {
     const std::lock_guard lock(cache_.mutex);
-    ShapeGroup& shape_group = cache_.shape_group_of(call_.signature);
-    if (shared->kind == Fallback::Kind::Segments) ++shape_group.refusals;
-    if (shared->kind == Fallback::Kind::TooSmall && cache_.replays == 0) cache_.too_small = true;
+    advance(event::Refused{shared->kind, shared->watch != nullptr});
     if (entry_) {
       previous = std::exchange(entry_->fallback, shared);
-      entry_->fallback_calls = entry_->rest = entry_->next_look = 0;
-      entry_->calls_until_retry = (cache_.segment || shared->watch ? kFirstRareRetry : kFirstRetry)
-                                  << std::min(2 * entry_->fallbacks++, 16);
       CallCache::remove(
           *entry_, [](const Variant& variant) { return !variant.captured; }, dropped_);
     }
   }
-  if (!shared->note.empty()) context_->note(shared->note);
+  if (!shared->note.empty()) context_->diagnostics.note(shared->note);
   if (shared->reason) context_->explain(call_, *shared->reason);
 }
 
-/// The first call is followed, so that the next one's state can be watched from its start.
-void Dispatch::run_plainly() {
-  std::unique_lock lock(cache_.mutex);
-  const bool first = !std::exchange(cache_.followed, true);
-  lock.unlock();
+void Dispatch::run_monitored() {
   const Gate::Inside inside = enter_gate();
-  const std::unique_ptr<EffectMonitor> monitor = first ? call_.make_monitor() : nullptr;
+  const std::unique_ptr<EffectMonitor> monitor = call_.make_monitor();
   run_eagerly(call_, monitor.get());
-  if (monitor) monitor->finish();
+  monitor->finish();
 }
 
 void Dispatch::observe_call(bool warm) {
@@ -239,12 +210,8 @@ void Dispatch::observe_call(bool warm) {
   inside.reset();
   {
     const std::lock_guard lock(cache_.mutex);
-    cache_.followed = true;
     const auto* unsettled = std::get_if<Unsettled>(&verdict);
-    if (entry_ && (unsettled == nullptr || !unsettled->warming_up)) {
-      ++entry_->idle_observations;
-      entry_->debt += kObservationDebt;
-    }
+    advance(event::Observed{unsettled != nullptr && unsettled->warming_up});
     const auto* seen = std::get_if<std::shared_ptr<Observation>>(&verdict);
     if (entry_ && seen != nullptr) {
       // With no place to spare, a new state of the signature takes that of its oldest.
@@ -294,25 +261,24 @@ std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
       seen.needs_tape || seen.leaves_alive || seen.foreign || (seen.may_leave && !proven);
   RecorderSettings settings;
   settings.module = cache_.module;
-  settings.pool = alone ? nullptr : context_->shared_pool(seen.device);
+  settings.pool = alone ? nullptr : context_->memory.shared_pool(seen.device);
   const int64_t growth = std::max<int64_t>(
       0, static_cast<int64_t>(seen.bytes - (settings.pool ? settings.pool->bytes() : 0)));
-  const int64_t room = context_->room() - growth;
+  const int64_t room = context_->memory.room() - growth;
   if (room < 0) {
     lock.lock();
     cache_.displace(call_.signature, true, dropped_);
     lock.unlock();
-    context_->note("Graph memory is at its limit (max_memory), so rarer signatures run eagerly.");
+    context_->diagnostics.note(
+        "Graph memory is at its limit (max_memory), so rarer signatures run eagerly.");
     return std::nullopt;
   }
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "read the device's free memory");
-  // A capture cannot use the blocks that torch has cached, nor free them.
-  if (static_cast<int64_t>(free) < 2 * growth + kOverlapBytes) {
+  if (must_empty_cache(growth, static_cast<int64_t>(free)))
     c10::cuda::CUDACachingAllocator::emptyCache();
-  }
-  settings.for_overlap = context_->options.optimize && room >= kOverlapBytes;
+  settings.for_overlap = context_->options.optimize && has_room_for_overlap(room);
   settings.lends = seen.lends && !settings.pool;
   if (!settings.pool) {
     settings.pool = Pool::make_private(seen.device, current_options().enable_unified_memory);
@@ -323,7 +289,7 @@ std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
 void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   const std::shared_ptr<Call> kept = seen->needs_tape ? call_.keep() : nullptr;
   if (seen->needs_tape && !kept) {
-    refuse({Fallback::Kind::Eager,
+    refuse({FallbackKind::Eager,
             because("needs gradients", "Call it under torch::NoGradGuard or InferenceMode."),
             {},
             seen->watch});
@@ -332,7 +298,7 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   auto turn = CaptureTurn::try_take();
   std::optional<RecorderSettings> settings = turn ? find_memory(*seen) : std::nullopt;
   if (settings) {
-    call_.unlocked([&] {
+    call_.frontend.unlocked([&] {
       if ((seen->exclusive && !turn->try_close(cache_.gate)) || !turn->try_close(device_gate())) {
         turn->open_gates();
         settings.reset();
@@ -344,48 +310,59 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
     dropped_.clear();
     return run_call();
   }
-  Recorded recorded = record(call_, *seen, *context_, *std::move(turn), *settings);
-  const std::optional<Reason> reason = recorded.reason;
-  const bool once = recorded.once;
-  const bool made = recorded.made;
-  Variant variant{seen, recorded.captured, nullptr};
-  if (recorded.tape) {
-    variant.pair = std::make_shared<Pair>(std::move(recorded), *settings, seen, context_, kept);
-  }
-  if (!made) {
-    launch(variant);
-  } else if (variant.captured) {
-    replayed_ = true;  // In its trial.
-    if (variant.pair) variant.pair->release();
-  }
-  if (reason) {
-    refuse({Fallback::Kind::Segments, reason, {}, {}});
-    context_->raise_if_strict(*reason);
-  } else if (once) {
-    const std::lock_guard lock(cache_.mutex);
-    CallCache::remove(
-        *entry_, [&](const Variant& v) { return v.seen == seen; }, dropped_);
+  CaptureOutcome outcome = record(call_, *seen, *context_, *std::move(turn), *settings);
+  if (auto* reusable = std::get_if<Reusable>(&outcome)) {
+    keep(finish_call(seen, std::move(reusable->recorded), *settings, kept), settings->pool);
+  } else if (auto* once = std::get_if<GoodOnce>(&outcome)) {
+    finish_call(seen, std::move(once->recorded), *settings, kept);
+    forget(seen, once->reason);
   } else {
-    keep(variant, settings->pool);
+    forget(seen, std::get<RanEagerly>(outcome).reason);
   }
+}
+
+Variant Dispatch::finish_call(const std::shared_ptr<Observation>& seen, Recorded recorded,
+                              const RecorderSettings& settings, const std::shared_ptr<Call>& kept) {
+  const bool tried = recorded.tried;
+  Variant variant{seen, recorded.captured, nullptr};
+  if (recorded.tape)
+    variant.pair = std::make_shared<Pair>(std::move(recorded), settings, seen, context_, kept);
+  if (!tried) {
+    launch(variant);
+  } else if (variant.pair) {
+    variant.pair->release();
+  }
+  replayed_ = true;
+  return variant;
+}
+
+/// Without a reason, the next call is observed anew.
+void Dispatch::forget(const std::shared_ptr<Observation>& seen,
+                      const std::optional<Reason>& reason) {
+  if (reason) {
+    refuse({FallbackKind::Segments, reason, {}, {}});
+    return context_->diagnostics.raise_if_strict(*reason);
+  }
+  const std::lock_guard lock(cache_.mutex);
+  CallCache::remove(
+      *entry_, [&](const Variant& v) { return v.seen == seen; }, dropped_);
 }
 
 void Dispatch::keep(const Variant& variant, const std::shared_ptr<Pool>& pool) {
   const c10::cuda::CUDAGuard device(pool->device());
-  if (context_->room() < 0) {
+  if (context_->memory.room() < 0) {
     // A pool never shrinks, so the graphs that share it must go too.
     variant.seen->bytes = pool->bytes();
     pool->retire();
     return drop_dead_variants();
   }
-  if (!variant.pair && variant.captured->outputs.loan() == nullptr) context_->share(pool);
+  if (!variant.pair && variant.captured->outputs.loan() == nullptr) context_->memory.share(pool);
   {
     const std::lock_guard lock(cache_.mutex);
     CallCache::remove(
         *entry_, [&](auto& v) { return v.seen == variant.seen && !v.captured; }, dropped_);
     CallCache::add(*entry_, variant);
-    entry_->eager_calls = 0;
-    cache_.shape_group_of(call_.signature).captured = true;
+    advance(event::Captured{});
   }
   for (const auto& [filter, _] : context_->options.attributes) {
     if (cache_.segment || !variant.captured->graph->nodes(filter).empty()) continue;

@@ -11,6 +11,7 @@
 
 #include "../capture/fft_plans.h"
 #include "../graph/options.h"
+#include "../policy/sizes.h"
 #include "../trace/tracing.h"
 #include "autograd/tape.h"
 #include "inputs.h"
@@ -19,11 +20,6 @@
 
 namespace cudagraph_ext::detail {
 namespace {
-
-/// Among eager code, whose data fills the caches, a replay costs as much as two operators.
-constexpr size_t kFewestOperators = 3;
-/// Copying this much takes the GPU about as long as launching a kernel takes the host.
-constexpr size_t kCopiedBytesPerOperator = size_t{3} << 20;
 
 InputState::History history_of(const at::Tensor& tensor) {
   if (!tensor.requires_grad()) return {};
@@ -57,10 +53,10 @@ bool overlap_under_autograd(at::TensorList result) {
   });
 }
 
-bool reuses_weights(const Observation& seen, const std::vector<Instruction>& operators) {
+bool reuses_weights(const Observation& seen, const std::vector<Instruction>& instructions) {
   std::unordered_map<uintptr_t, int> uses;
   for (const WeakTensor& leaf : seen.leaves) uses[extent_of(*leaf._unsafe_get_target()).begin] = 0;
-  for (const Instruction& record : operators) {
+  for (const Instruction& record : instructions) {
     uintptr_t last = 0;
     for (const Access& access : record.accesses) {
       const auto weight = uses.find(access.begin);
@@ -131,7 +127,7 @@ void learn_outside(Observation& seen, const Outside& outside, const Trace& trace
     (tensor.requires_grad() && tensor.is_leaf() ? seen.leaves : others)
         .emplace_back(tensor.getIntrusivePtr());
   }
-  seen.reuses_weights = reuses_weights(seen, trace.operators);
+  seen.reuses_weights = reuses_weights(seen, trace.instructions);
   // Any tensor may be given a gradient.
   if (seen.watch->reads_gradients()) std::ranges::move(others, std::back_inserter(seen.leaves));
 }
@@ -162,20 +158,16 @@ std::optional<c10::DeviceIndex> device_of(Call& call, Tracer& tracer) {
   return input != call.inputs.end() ? input->get_device() : c10::cuda::current_device();
 }
 
-std::optional<Fallback> weigh_segment(Tracer& tracer, size_t input_bytes, at::TensorList result) {
-  // One operator may be many kernels, as an RNN is; then it allocates a lot.
-  const size_t size = std::max(tracer.trace().launches, tracer.allocations().total_count() / 3);
-  if (size < kFewestOperators) {
-    return Fallback{Fallback::Kind::TooSmall, {}, {}, {}};
-  }
-  size_t bytes = input_bytes;
-  for (const at::Tensor& tensor : result) bytes += tensor.storage().nbytes();
-  if (bytes <= size * kCopiedBytesPerOperator) return std::nullopt;
-  return Fallback{Fallback::Kind::Eager,
-                  {},
-                  "Pieces that would spend more on copying their inputs "
-                  "and results than they save run eagerly.",
-                  {}};
+std::optional<Fallback> judge_size(Tracer& tracer, size_t input_bytes, at::TensorList result) {
+  CallSize size{tracer.trace().launches, tracer.allocations().total_count(), input_bytes};
+  for (const at::Tensor& tensor : result)
+    size.copied_bytes += tensor.defined() ? tensor.storage().nbytes() : 0;
+  const FallbackKind kind = weigh_segment(size);
+  if (kind == FallbackKind::None) return std::nullopt;
+  constexpr const char* kCopiesNote =
+      "Pieces that would spend more on copying their inputs and results than they save run "
+      "eagerly.";
+  return Fallback{kind, {}, kind == FallbackKind::Eager ? kCopiesNote : "", {}};
 }
 
 }  // namespace
@@ -242,7 +234,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
     monitor->finish();
     run_eagerly(call);
     return Fallback{
-        Fallback::Kind::Eager,
+        FallbackKind::Eager,
         because("cannot be traced under this CUDA allocator",
                 "Use torch's native allocator: remove `backend` from PYTORCH_ALLOC_CONF."),
         {},
@@ -257,18 +249,18 @@ Verdict observe(Call& call, ObservationSettings settings) {
   tracing->stop();
 
   const Trace& trace = tracer.trace();
-  if (monitor->aside() != nullptr) return Fallback{Fallback::Kind::Eager, {}, monitor->aside(), {}};
+  if (monitor->aside() != nullptr) return Fallback{FallbackKind::Eager, {}, monitor->aside(), {}};
   if (monitor->disturbed()) return Unsettled{};
   if (monitor->left_out_work()) return Unsettled{true};
   const auto device = device_of(call, tracer);
   if (!device) {
-    return Fallback{settings.segment ? Fallback::Kind::TooSmall : Fallback::Kind::Eager,
+    return Fallback{settings.segment ? FallbackKind::TooSmall : FallbackKind::Eager,
                     {},
                     settings.segment ? "" : kNoGpuNote,
                     {}};
   }
   if (trace.several_devices && !current_options().enable_multi_device) {
-    return Fallback{Fallback::Kind::Eager, several_devices_reason(), {}, {}};
+    return Fallback{FallbackKind::Eager, several_devices_reason(), {}, {}};
   }
   const bool changed = before->check(call.user_call()) != Match::Holds;
   auto seen = std::make_shared<Observation>();
@@ -299,10 +291,10 @@ Verdict observe(Call& call, ObservationSettings settings) {
   }
   if (!reason) reason = audit_result(result, tracer, *monitor, *seen);
   if (reason) {
-    return Fallback{Fallback::Kind::Segments, reason, {}, changed ? nullptr : seen->watch};
+    return Fallback{FallbackKind::Segments, reason, {}, changed ? nullptr : seen->watch};
   }
   if (settings.segment) {
-    if (auto fallback = weigh_segment(tracer, inputs.bytes(), result)) return *fallback;
+    if (auto fallback = judge_size(tracer, inputs.bytes(), result)) return *fallback;
   }
   seen->fingerprint = trace.fingerprint;
   seen->constants = trace.constants;

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "../policy/cache_policy.h"
 #include "../trace/tracer.h"
 #include "call.h"
 
@@ -47,9 +48,7 @@ struct Observation {
 
 /// Why a signature is not captured, and what is done instead.
 struct Fallback {
-  enum class Kind : uint8_t { Segments, Eager, TooSmall };
-
-  Kind kind = Kind::Segments;
+  FallbackKind kind = FallbackKind::Segments;
   std::optional<Reason> reason;
   std::string note;
   /// While this holds, another try would end the same way.

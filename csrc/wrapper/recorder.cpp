@@ -9,7 +9,6 @@
 #include "../capture/disposal.h"
 #include "../capture/fft_plans.h"
 #include "../graph/options.h"
-#include "opaque_kernels.h"
 #include "skipping.h"
 #include "trial.h"
 
@@ -27,9 +26,9 @@ Reason uncapturable(const std::string& detail) {
                  "Keep that step outside the wrapped call.");
 }
 
-void copy_now(const Copies& copies) {
+void copy_all(const Copies& copies) {
   if (copies.empty()) return;
-  detail::copy_now(c10::cuda::getCurrentCUDAStream(), {copies.data(), copies.size()});
+  copy_now(c10::cuda::getCurrentCUDAStream(), {copies.data(), copies.size()});
 }
 
 class Recorder {
@@ -42,7 +41,7 @@ class Recorder {
         backward_(settings_.forward_modules != nullptr),
         inputs_(call.inputs) {}
 
-  Recorded run(CaptureTurn turn) {
+  CaptureOutcome run(CaptureTurn turn) {
     try {
       begin(std::move(turn));
     } catch (const std::exception& error) {
@@ -55,7 +54,7 @@ class Recorder {
     } catch (const std::exception& error) {
       monitor_->finish();
       if (!is_capture_fault(error) && leave()) throw;
-      if (!call_.is_interrupt(error)) {
+      if (!call_.frontend.is_interrupt(error)) {
         return repeat(objection().value_or(uncapturable(first_line(error))));
       }
       discard();
@@ -76,7 +75,7 @@ class Recorder {
                              seen_.watch->check(call_.user_call()) == Match::Holds && seen_.vetted;
       if (unnoticed || !leave()) return repeat(refusal.reason);
       if (c10::GradMode::is_enabled()) settings_.pool->keep_stream();
-      return {nullptr, {}, {}, refusal.reason};
+      return RanEagerly{refusal.reason};
     }
     return conclude();
   }
@@ -102,7 +101,7 @@ class Recorder {
       Copies copies;
       std::ranges::copy(call_.refills, std::back_inserter(copies));
       inputs_.gather(call_.inputs, copies);
-      copy_now(copies);
+      copy_all(copies);
     };
     settings.may_leave = [this] { return may_leave(); };
     settings.casts = seen_.needs_tape && casts_outlive_call() ? CastMode::Private
@@ -110,7 +109,7 @@ class Recorder {
                                                               : CastMode::Uncached;
     settings.scratch = trial_ ? &trial_->scratch : nullptr;
     settings.reaches_leaves = !backward_;
-    call_.unlocked([&] { capture_.emplace(std::move(turn), settings, monitor_.get()); });
+    call_.frontend.unlocked([&] { capture_.emplace(std::move(turn), settings, monitor_.get()); });
     monitor_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
     tracer().on_backward_node = settings_.on_backward_node;
     if (backward_) tracer().trace().modules = *settings_.forward_modules;
@@ -157,12 +156,12 @@ class Recorder {
 
   /// Launches what was recorded, for this call alone, and hands changed inputs back.
   bool leave() {
-    if (may_leave()) call_.unlocked([&] { capture_->leave(); });
+    if (may_leave()) call_.frontend.unlocked([&] { capture_->leave(); });
     if (!capture_->left()) return false;
     inputs_.settle(staged_, tracer().footprint(), true);
     Copies copies;
     inputs_.scatter(call_.inputs, copies);
-    copy_now(copies);
+    copy_all(copies);
     inputs_.bump_versions(call_.inputs);
     inputs_.join(staged_, call_.inputs);
     return true;
@@ -184,10 +183,10 @@ class Recorder {
     trial_.reset();
   }
 
-  Recorded repeat(std::optional<Reason> reason) {
+  CaptureOutcome repeat(std::optional<Reason> reason) {
     discard();
     run_eagerly(call_);
-    return {nullptr, {}, {}, std::move(reason), true};
+    return RanEagerly{std::move(reason)};
   }
 
   std::optional<Reason> inspect(const InputState& before) {
@@ -213,12 +212,12 @@ class Recorder {
     }
     const bool same = !seen_.fingerprint || *seen_.fingerprint == tracer().trace().fingerprint;
     if (!same && seen_.asked_if_capturing) {
-      context_.note(
+      context_.diagnostics.note(
           "The call asks whether it is being captured and then takes another path. "
           "Replays give that path's results.");
     }
     strayed_ = !same && !seen_.asked_if_capturing;
-    out_.once = monitor_->disturbed() || (!seen_.asked_if_capturing && monitor_->found_new_code());
+    once_ = monitor_->disturbed() || (!seen_.asked_if_capturing && monitor_->found_new_code());
     return std::nullopt;
   }
 
@@ -232,7 +231,7 @@ class Recorder {
       if (!tensor.defined() || is_plain(*tensor.unsafeGetTensorImpl())) continue;
       throw Refusal{because("leaves a sparse gradient", "Use dense gradients (sparse=False).")};
     }
-    const bool lends = settings_.lends && !out_.once;
+    const bool lends = settings_.lends && !once_;
     const size_t first_lent = !lends ? tensors.size() : backward_ ? 0 : result_count;
     auto captured = std::make_shared<CapturedCall>(
         inputs_, Outputs(tensors, first_lent, staged_, inputs_, tracer(), backward_));
@@ -260,7 +259,7 @@ class Recorder {
     out_.captured = std::move(captured);
   }
 
-  Recorded conclude() {
+  CaptureOutcome conclude() {
     CapturedCall& captured = *out_.captured;
     std::shared_ptr<Recording> recording;
     try {
@@ -271,7 +270,7 @@ class Recorder {
       return repeat(uncapturable(first_line(error)));
     }
     captured.inputs.settle(staged_, tracer().footprint(), is_opaque(*recording));
-    recording->results = captured.outputs.reads();
+    recording->program.results = captured.outputs.reads();
     recording->backward = backward_;
     // What such a callable keeps to itself could not be put back.
     if (monitor_->is_native() && uses_unknown_memory(tracer(), false)) trial_.reset();
@@ -291,8 +290,9 @@ class Recorder {
       out_.tape->forget_unsaved();
     } else if (leaks()) {
       settings_.pool->retire();
-      out_.reason = because("keeps a tensor that it made",
-                            "Return the tensor, or copy it into one that exists before the call.");
+      once_ = true;
+      leak_ = because("keeps a tensor that it made",
+                      "Return the tensor, or copy it into one that exists before the call.");
     }
     out_.modules = std::move(tracer().trace().modules);
     out_.births = std::move(tracer().trace().births);
@@ -312,22 +312,23 @@ class Recorder {
     return hand_over(captured);
   }
 
-  Recorded hand_over(CapturedCall& captured) {
-    out_.made = trial_.has_value();
+  CaptureOutcome hand_over(CapturedCall& captured) {
+    out_.tried = trial_.has_value();
     if (trial_ && !trial_->passes(captured)) {
       const Reason reason = because(
           "gives another result as a graph, as it does if an extension launches a kernel on a "
           "stream of its own",
           "Have the extension launch on torch's current stream, or call it outside the wrapper.");
-      return call_.toggles ? repeat(reason) : Recorded{nullptr, {}, {}, reason, true};
+      return call_.toggles ? repeat(reason) : RanEagerly{reason};
     }
     if (trial_ && call_.toggles) {
       trial_->undo();
-      out_.made = false;
+      out_.tried = false;
     }
-    call_.unlocked([&] { context_.rules->attach(captured.graph); });
-    if (!out_.once && !out_.reason) context_.enter(settings_.module, captured.graph);
-    return std::move(out_);
+    call_.frontend.unlocked([&] { context_.rules->attach(captured.graph); });
+    if (once_) return GoodOnce{std::move(out_), std::move(leak_)};
+    context_.memory.add(settings_.module, captured.graph, settings_.pool);
+    return Reusable{std::move(out_)};
   }
 
   bool leaks() {
@@ -336,7 +337,7 @@ class Recorder {
       return tracer().allocations().live_count() > backup_storage_.size() ||
              (loan != nullptr && !loan->is_over(settings_.pool->stream()));
     };
-    if (alive()) call_.collect();
+    if (alive()) call_.frontend.collect();
     return alive();
   }
 
@@ -348,13 +349,16 @@ class Recorder {
     captured.inputs.gather(call_.inputs, gather);
     captured.inputs.scatter(call_.inputs, scatter);
     const auto placeholders = captured.outputs.allocate(scatter);
-    const std::string name = context_.name() +
+    const std::string name = context_.name +
                              (settings_.module.empty() ? "" : "." + settings_.module) +
                              (backward_ ? ".backward" : "");
-    const bool kept = !out_.once && !out_.reason;
-    call_.unlocked([&] {
-      captured.graph = Engine::adopt(name, std::move(recording), gather, scatter,
-                                     kept && context_.options.optimize, context_.rules);
+    call_.frontend.unlocked([&] {
+      captured.source = std::make_shared<const CapturedGraph>(std::move(recording));
+      LaunchPlan plan{{gather.begin(), gather.end()}, {scatter.begin(), scatter.end()}};
+      if (!once_ && context_.options.optimize) plan.overlap = plan_overlap(*captured.source);
+      Registry::View view = context_.rules->make_graph(name, captured.source, std::move(plan));
+      captured.launcher = std::move(view.launcher);
+      captured.graph = std::move(view.graph);
     });
   }
 
@@ -374,13 +378,15 @@ class Recorder {
   std::vector<c10::Storage> backup_storage_;
   uint64_t first_sequence_number_ = 0;
   bool strayed_ = false;
+  bool once_ = false;  ///< The graph is good for this call only.
+  std::optional<Reason> leak_;
   Recorded out_;
 };
 
 }  // namespace
 
-Recorded record(Call& call, const Observation& seen, WrapperContext& context, CaptureTurn turn,
-                RecorderSettings settings) {
+CaptureOutcome record(Call& call, const Observation& seen, WrapperContext& context,
+                      CaptureTurn turn, RecorderSettings settings) {
   const SkippingPause pause(call.inputs);
   return Recorder(call, seen, context, std::move(settings)).run(std::move(turn));
 }

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include <variant>
+
 #include "../capture/capture.h"
 #include "autograd/tape.h"
 #include "captured_call.h"
@@ -24,23 +26,34 @@ struct RecorderSettings {
   std::function<void(uint64_t)> on_backward_node;
 };
 
-/// How a capture ended. Unless the call has been `made` and holds its result, that has yet to be
-/// done by running the captured call.
+/// A call as a graph.
 struct Recorded {
   std::shared_ptr<CapturedCall> captured;
   std::optional<Tape> tape;
   ModulesBySequence modules;
-  /// The captured call is good for this call only, if there is a reason or `once` is set.
-  std::optional<Reason> reason;
-  bool once = false;
+  Births births;
   bool ran_code = true;
-  Births births = {};
-  bool made = true;
+  /// Whether the call holds its result, from a trial. If not, `captured` has yet to be run.
+  bool tried = false;
 };
+
+// How a capture ends. A `reason` is why the next one would end no better.
+struct Reusable {
+  Recorded recorded;
+};
+struct GoodOnce {
+  Recorded recorded;
+  std::optional<Reason> reason;
+};
+/// There is no graph, and the call holds its result.
+struct RanEagerly {
+  std::optional<Reason> reason;
+};
+using CaptureOutcome = std::variant<Reusable, GoodOnce, RanEagerly>;
 
 /// Captures a call that is expected to do what was `seen`. The user's code runs again for a trial,
 /// and where the capture is thrown away. If it throws, its work so far has been done.
-Recorded record(Call& call, const Observation& seen, WrapperContext& context, CaptureTurn turn,
-                RecorderSettings settings);
+CaptureOutcome record(Call& call, const Observation& seen, WrapperContext& context,
+                      CaptureTurn turn, RecorderSettings settings);
 
 }  // namespace cudagraph_ext::detail

@@ -21,8 +21,9 @@ std::string subject(const WrapperRules& rules) { return "wrapper " + in_quotes(r
 void note_completion(Call& call, const Skipper& skipper) {
   for (const Toggle& toggle : *call.toggles) {
     if (call.rules->prove(toggle, skipper.has_matched(toggle)) && !toggle.enabled) {
-      call.warn(subject(*call.rules) + " has disabled " + printable(toggle.selector->str()) +
-                ", and nothing in its calls matches that so far.");
+      call.frontend.warn(subject(*call.rules) + " has disabled " +
+                         printable(toggle.selector->str()) +
+                         ", and nothing in its calls matches that so far.");
     }
   }
 }

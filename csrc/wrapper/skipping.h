@@ -22,9 +22,9 @@ inline void run_eagerly(Call& call, EffectMonitor* monitor = nullptr) {
 }
 
 /// As `Call::run_segments`.
-inline bool run_in_segments(Call& call) {
+inline bool run_in_segments(Call& call, bool list_anew) {
   bool worthwhile = false;
-  run_eagerly(call, [&] { worthwhile = call.run_segments(); });
+  run_eagerly(call, [&] { worthwhile = call.run_segments(list_anew); });
   return worthwhile;
 }
 

@@ -40,4 +40,10 @@ class Trial {
   std::vector<std::pair<at::Generator, Position>> positions_;
 };
 
+/// Whether a kernel outside any operator was given memory that no guard covers.
+bool uses_unknown_memory(Tracer& tracer, bool only_if_seen_launched);
+
+/// Whether some node may write memory that the trace does not know it to.
+bool is_opaque(const Recording& recording);
+
 }  // namespace cudagraph_ext::detail

@@ -83,7 +83,7 @@ Wrapper::Wrapper(GraphedOptions options)
 Wrapper::~Wrapper() { freeze(); }
 
 void Wrapper::call(Call& call) {
-  calls_.fetch_add(1, std::memory_order_relaxed);
+  context_->calls.fetch_add(1, std::memory_order_relaxed);
   const bool outer = std::exchange(launched, false);
   const auto count = c10::make_scope_exit([&] {
     if (std::exchange(launched, outer)) replays_.fetch_add(1, std::memory_order_relaxed);
@@ -107,16 +107,15 @@ void Wrapper::call_segment(CallCache& cache, Call& call) {
   }
   if (aside != nullptr) [[unlikely]] {
     if (cache.segment) return call.run();
-    context_->note(aside);
+    context_->diagnostics.note(aside);
     if (Tracer* tracer = Tracer::current()) tracer->note_inner_toggles(call.rules->toggled());
     return run_eagerly(call);
   }
   if (call.refusal) [[unlikely]] {
     call.refusal->module = cache.module;
     context_->explain(call, *call.refusal);
-    context_->raise_if_strict(*call.refusal);
-    run_in_segments(call);
-    return;
+    context_->diagnostics.raise_if_strict(*call.refusal);
+    return Dispatch(context_, cache, call).run_segments();
   }
   call.signature.add_tensors(call.inputs);
   Modes::current().add_to(call.signature);
@@ -137,9 +136,11 @@ std::shared_ptr<CallCache> Wrapper::add_segment(std::string module) {
   return cache;
 }
 
-bool Wrapper::has_replayed(const CallCache& cache) { return cache.replays > 0; }
-
-bool Wrapper::is_too_small(const CallCache& cache) { return cache.too_small; }
+bool Wrapper::is_worth_intercepting(CallCache& segment) {
+  const event::Offered offer{context_->calls};
+  const std::lock_guard lock(segment.mutex);
+  return segment.advance(context_->limits(true), nullptr, nullptr, offer) == Action::Intercept;
+}
 
 std::vector<std::shared_ptr<CallCache>> Wrapper::caches() const {
   std::vector<std::shared_ptr<CallCache>> caches{root_};
@@ -152,16 +153,17 @@ std::vector<std::shared_ptr<CallCache>> Wrapper::caches() const {
 
 std::vector<std::shared_ptr<Graph>> Wrapper::graphs() const {
   std::vector<std::shared_ptr<Graph>> graphs;
-  for (auto& [_, graph] : context_->graphs()) graphs.push_back(std::move(graph));
+  for (auto& [_, graph] : context_->memory.graphs()) graphs.push_back(std::move(graph));
   return graphs;
 }
 
 Report Wrapper::explain() const {
   Report report;
-  context_->fill(report);
-  report.calls = calls_;
+  context_->diagnostics.fill(report);
+  report.name = context_->name;
+  report.calls = context_->calls;
   report.replays = replays_;
-  const auto graphs = context_->graphs();
+  const auto graphs = context_->memory.graphs();
   for (const auto& cache : caches()) {
     const int64_t count =
         std::ranges::count(graphs, cache->module, [](auto& g) { return g.first; });
@@ -182,10 +184,11 @@ void Wrapper::reset() {
     dropped.swap(cache->entries);
     cache->shape_groups.clear();
     cache->popularity = {};
-    cache->signatures_met = 0;
-    cache->too_small = false;
+    cache->history = {.monitored = cache->history.monitored};
   }
-  context_->clear();
+  context_->frozen = false;
+  context_->memory.clear();
+  context_->diagnostics.clear();
 }
 
 const GraphedOptions& Wrapper::options() const { return context_->options; }

@@ -13,7 +13,7 @@
 
 namespace cudagraph_ext::detail {
 
-class WrapperContext;
+struct WrapperContext;
 class CallCache;
 
 /// The engine behind every frontend: it makes a call, by a replay where it can. Threads may share
@@ -26,14 +26,12 @@ class Wrapper {
   Wrapper& operator=(const Wrapper&) = delete;
 
   void call(Call& call);
-  [[nodiscard]] int64_t calls() const { return calls_; }
 
   /// A cache for a part of the target, which the frontend calls from `run_segments`.
   [[nodiscard]] std::shared_ptr<CallCache> add_segment(std::string module);
   void call_segment(CallCache& cache, Call& call);
-  /// Whether a segment has proved too small to gain anything.
-  [[nodiscard]] static bool is_too_small(const CallCache& cache);
-  [[nodiscard]] static bool has_replayed(const CallCache& cache);
+  /// Whether the frontend should send a segment's next calls to `call_segment`.
+  [[nodiscard]] bool is_worth_intercepting(CallCache& segment);
 
   [[nodiscard]] std::vector<std::shared_ptr<Graph>> graphs() const;
   [[nodiscard]] Report explain() const;
@@ -50,7 +48,6 @@ class Wrapper {
   std::shared_ptr<CallCache> root_;
   mutable std::mutex mutex_;
   std::vector<std::weak_ptr<CallCache>> segments_;
-  std::atomic<int64_t> calls_ = 0;
   std::atomic<int64_t> replays_ = 0;
 };
 

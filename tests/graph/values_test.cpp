@@ -8,6 +8,7 @@
 #include "../../csrc/graph/selector.h"
 #include "../../csrc/graph/spelling.h"
 #include "../../csrc/graph/toggle_mask.h"
+#include "../../csrc/ir/text.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -119,13 +120,6 @@ TEST(Selector, OnlyEqualSelectorsHaveEqualKeys) {
 /// Node 0 writes new memory that node 1 reads; node 2 updates outside memory in place.
 class Toggling : public testing::Test {
  protected:
-  static Instruction node(uint32_t index, std::vector<Access> accesses) {
-    Instruction op;
-    op.accesses = std::move(accesses);
-    op.first_node = index;
-    op.end_node = index + 1;
-    return op;
-  }
   void set(uint32_t index, bool enabled, bool forced = false) {
     mask_.set(Selector::make({.index = index}), std::array{index}, enabled, forced);
   }
@@ -133,10 +127,11 @@ class Toggling : public testing::Test {
     return mask_.starved_by(std::array{index}, enabled);
   }
 
-  std::vector<Instruction> operators_ = {node(0, {{8, 16, Use::Allocate}}),
-                                         node(1, {{8, 16, Use::Read}, {16, 24, Use::Allocate}}),
-                                         node(2, {{32, 40, Use::Read}, {32, 40, Use::Write}})};
-  ToggleMask mask_{3, operators_, {}};
+  Program program_ = parse(R"(
+    0: f() nodes 0..1 allocates 8..16
+    1: g() nodes 1..2 reads 8..16 allocates 16..24
+    2: h() nodes 2..3 reads 32..40 writes 32..40)");
+  ToggleMask mask_{3, program_};
 };
 
 TEST_F(Toggling, ARememberedVerdictHoldsOnlyForTheMaskThatItWasMadeFor) {

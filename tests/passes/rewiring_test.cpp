@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <optional>
 #include <set>
 
 #include "../../csrc/passes/costs.h"
@@ -10,18 +11,19 @@
 namespace cudagraph_ext::detail::traces {
 namespace {
 
-bool conflict(const Instruction& a, const Instruction& b) {
-  for (const Access& x : a.accesses) {
-    for (const Access& y : b.accesses) {
-      const bool shared = std::max(x.begin, y.begin) < std::min(x.end, y.end);
-      if (shared && (x.use != Use::Read || y.use != Use::Read)) return true;
-    }
-  }
-  return false;
+/// These two give nothing where the pass leaves the edges as they were.
+std::optional<Program> plan_lanes(const Program& program, const Tuning& tuning = {}) {
+  Program planned = assign_lanes(program, tuning);
+  return planned.edges == program.edges ? std::nullopt : std::optional(planned);
+}
+
+std::optional<Program> plan_scrambled(const Program& program) {
+  Program planned = scramble(program);
+  return planned.edges == program.edges ? std::nullopt : std::optional(planned);
 }
 
 /// Everything that a plan promises, checked for every pair of nodes.
-void expect_sound(const Trace& trace, const Rewiring& plan) {
+void expect_sound(const Trace& trace, const Program& plan) {
   const Order was(trace.size(), trace.edges);
   const Order now(trace.size(), plan.edges);
   const std::set<Edge> edges(plan.edges.begin(), plan.edges.end());
@@ -29,7 +31,7 @@ void expect_sound(const Trace& trace, const Rewiring& plan) {
 
   std::vector<const Instruction*> owner(trace.size());
   std::vector<bool> barrier(trace.size(), true);
-  for (const Instruction& op : trace.operators) {
+  for (const Instruction& op : trace.instructions) {
     bool understood = op.understood;
     for (uint32_t n = op.first_node; n < op.end_node; ++n) understood &= trace.nodes[n].understood;
     for (uint32_t n = op.first_node; n < op.end_node; ++n) {
@@ -76,9 +78,7 @@ Trace branches(uint32_t count, double microseconds = 10) {
   return trace;
 }
 
-Order planned_order(const Trace& trace) {
-  return {trace.size(), plan_lanes(trace.graph()).value().edges};
-}
+Order planned_order(const Trace& trace) { return {trace.size(), plan_lanes(trace).value().edges}; }
 
 TEST(Rewiring, KeepsConflictsOrderedInFewLanesWithoutCycles) {
   int planned = 0;
@@ -90,7 +90,7 @@ TEST(Rewiring, KeepsConflictsOrderedInFewLanesWithoutCycles) {
                                         : Tuning{.lanes = 2 + dice.below(3),
                                                  .cross_edge_us = 1.0 * dice.below(3),
                                                  .window = 2 + dice.below(20)};
-    const auto plan = plan_lanes(trace.graph(), tuning);
+    const auto plan = plan_lanes(trace, tuning);
     if (!plan) continue;
     ++planned;
     ASSERT_NO_FATAL_FAILURE(expect_sound(trace, *plan));
@@ -107,7 +107,7 @@ TEST(Rewiring, ScramblesIntoOneSoundChain) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     const Trace trace = random_trace(dice);
-    const auto plan = plan_scrambled(trace.graph());
+    const auto plan = plan_scrambled(trace);
     if (!plan) continue;
     ++planned;
     ASSERT_NO_FATAL_FAILURE(expect_sound(trace, *plan));
@@ -123,7 +123,7 @@ TEST(Rewiring, IsSoundForCapturesFromSeveralStreams) {
     Dice dice(seed);
     Trace trace = random_trace(dice);
     add_streams(trace, dice);
-    for (const auto& plan : {plan_lanes(trace.graph()), plan_scrambled(trace.graph())}) {
+    for (const auto& plan : {plan_lanes(trace), plan_scrambled(trace)}) {
       if (!plan) continue;
       ++planned;
       ASSERT_NO_FATAL_FAILURE(expect_sound(trace, *plan));
@@ -136,12 +136,12 @@ TEST(Rewiring, IsSoundForLongBlocks) {
   Dice dice(1);
   Trace trace;
   for (int i = 0; i < 300; ++i) trace.add_slow({reads(dice.below(60)), writes(dice.below(60))});
-  expect_sound(trace, plan_lanes(trace.graph()).value());
-  expect_sound(trace, plan_scrambled(trace.graph()).value());
+  expect_sound(trace, plan_lanes(trace).value());
+  expect_sound(trace, plan_scrambled(trace).value());
 }
 
 TEST(Rewiring, ForksAndJoinsBranchesWithNoSpareEdge) {
-  const auto edges = plan_lanes(branches(3).graph()).value().edges;
+  const auto edges = plan_lanes(branches(3)).value().edges;
   EXPECT_EQ(std::set(edges.begin(), edges.end()),
             (std::set<Edge>{{0, 1}, {0, 2}, {0, 3}, {1, 4}, {2, 4}, {3, 4}}));
 }
@@ -151,27 +151,27 @@ TEST(Rewiring, UsesAllFourLanesForManyBranches) {
 }
 
 TEST(Rewiring, ScramblingReversesIndependentOperators) {
-  const auto edges = plan_scrambled(branches(3).graph()).value().edges;
+  const auto edges = plan_scrambled(branches(3)).value().edges;
   EXPECT_EQ(std::set(edges.begin(), edges.end()), (std::set<Edge>{{0, 3}, {3, 2}, {2, 1}, {1, 4}}));
 }
 
 TEST(Rewiring, LeavesAChainAndAnEmptyGraphAlone) {
   for (const Trace& trace : {branches(1), Trace{}}) {
-    EXPECT_FALSE(plan_lanes(trace.graph()));
-    EXPECT_FALSE(plan_scrambled(trace.graph()));
+    EXPECT_FALSE(plan_lanes(trace));
+    EXPECT_FALSE(plan_scrambled(trace));
   }
 }
 
 TEST(Rewiring, DoesNotForkForLessThanTheEdgesCost) {
   const Trace trace = branches(2, 0);
-  EXPECT_FALSE(plan_lanes(trace.graph(), {.cross_edge_us = 1.0}));
-  EXPECT_TRUE(plan_lanes(trace.graph(), {.cross_edge_us = 0.1}));
+  EXPECT_FALSE(plan_lanes(trace, {.cross_edge_us = 1.0}));
+  EXPECT_TRUE(plan_lanes(trace, {.cross_edge_us = 0.1}));
 }
 
 TEST(Rewiring, ForksForLongBranchesOfShortOperators) {
   Trace trace;
   for (const uintptr_t block : {0, 0, 0, 1, 1, 1}) trace.add({reads(block), writes(block)});
-  const auto edges = plan_lanes(trace.graph()).value().edges;
+  const auto edges = plan_lanes(trace).value().edges;
   EXPECT_EQ(std::set(edges.begin(), edges.end()), (std::set<Edge>{{0, 1}, {1, 2}, {3, 4}, {4, 5}}));
 }
 
@@ -199,8 +199,10 @@ TEST(Rewiring, WorkOnAStreamOfTheUsersStillOverlaps) {
 
 TEST(Rewiring, OnlyTheLongestPathIsUrgent) {
   Trace trace = branches(3);
-  trace.operators[2].flops *= 3;
-  EXPECT_EQ(plan_lanes(trace.graph()).value().urgent, (std::vector<uint32_t>{0, 2, 4}));
+  trace.instructions[2].flops *= 3;
+  std::vector<bool> urgent;
+  for (const NodeFacts& node : assign_lanes(trace).nodes) urgent.push_back(node.urgent);
+  EXPECT_EQ(urgent, (std::vector{true, false, true, false, true}));
 }
 
 TEST(Lanes, TheBackwardChainKeepsOneLaneBesideItsWeightGradients) {

@@ -14,9 +14,10 @@ std::vector<bool> without(const Trace& trace, const Nodes& disabled) {
   return mask;
 }
 
-std::optional<StarvedReader> disable(const Trace& trace, const Nodes& nodes,
+std::optional<StarvedReader> disable(Trace trace, const Nodes& nodes,
                                      const std::vector<Access>& results = {}) {
-  return find_starved_reader(trace.operators, without(trace, {}), without(trace, nodes), results);
+  trace.results = results;
+  return find_starved_reader(trace, without(trace, {}), without(trace, nodes));
 }
 
 /// a = f(x); a.relu_(); b = g(a); weight.add_(b); c = h(x), in a's memory; d = i(c)
@@ -48,14 +49,13 @@ TEST(Toggles, AWrappersResultsAreRead) {
 TEST(Toggles, WhatWasForcedEarlierBlocksNothingElse) {
   const Trace trace = program();
   const auto forced = without(trace, {0});
-  EXPECT_FALSE(find_starved_reader(trace.operators, forced, without(trace, {0, 3})));
-  EXPECT_EQ(find_starved_reader(trace.operators, forced, without(trace, {0, 4})),
-            (StarvedReader{5, 4}));
+  EXPECT_FALSE(find_starved_reader(trace, forced, without(trace, {0, 3})));
+  EXPECT_EQ(find_starved_reader(trace, forced, without(trace, {0, 4})), (StarvedReader{5, 4}));
 }
 
 TEST(Toggles, EnablingAReaderWithoutItsWriterIsFound) {
   const Trace trace = program();
-  EXPECT_EQ(find_starved_reader(trace.operators, without(trace, {4, 5}), without(trace, {4})),
+  EXPECT_EQ(find_starved_reader(trace, without(trace, {4, 5}), without(trace, {4})),
             (StarvedReader{5, 4}));
 }
 
@@ -64,7 +64,7 @@ TEST(Toggles, AnOperatorsLaterNodesReadItsEarlierOnes) {
   trace.add({allocates(1)}, 3);
   EXPECT_EQ(disable(trace, {1}), (StarvedReader{2, 1}));
   EXPECT_FALSE(disable(trace, {1, 2}));
-  EXPECT_EQ(dependents(trace.operators, 3, Nodes{1}), (Nodes{1, 2}));
+  EXPECT_EQ(dependents(trace, 3, Nodes{1}), (Nodes{1, 2}));
 }
 
 TEST(Toggles, FollowSlicesOfAnEmptyTensorAndIgnoreViewsAndUnknownNodes) {
@@ -80,8 +80,8 @@ TEST(Toggles, FollowSlicesOfAnEmptyTensorAndIgnoreViewsAndUnknownNodes) {
 }
 
 TEST(Dependents, FollowDataAndNotAddresses) {
-  EXPECT_EQ(dependents(program().operators, 6, Nodes{0}), (Nodes{0, 1, 2, 3}));
-  EXPECT_EQ(dependents(program().operators, 6, Nodes{4}), (Nodes{4, 5}));
+  EXPECT_EQ(dependents(program(), 6, Nodes{0}), (Nodes{0, 1, 2, 3}));
+  EXPECT_EQ(dependents(program(), 6, Nodes{4}), (Nodes{4, 5}));
 }
 
 bool has(const Instruction& op, uintptr_t address, Use use) {
@@ -93,11 +93,11 @@ bool has(const Instruction& op, uintptr_t address, Use use) {
 /// Looks back from a read for the allocation, and for a writer since then that is still enabled.
 bool starved(const Trace& trace, const std::vector<bool>& enabled, size_t reader,
              uintptr_t address) {
-  const Instruction& own = trace.operators[reader];
+  const Instruction& own = trace.instructions[reader];
   if (!has(own, address, Use::Read) || has(own, address, Use::Allocate)) return false;
   bool had_writer = false;
   for (size_t i = reader; i-- > 0;) {
-    const Instruction& op = trace.operators[i];
+    const Instruction& op = trace.instructions[i];
     const bool allocated = has(op, address, Use::Allocate);
     if (op.first_node < op.end_node && (allocated || has(op, address, Use::Write))) {
       if (enabled[op.first_node]) return false;
@@ -109,8 +109,8 @@ bool starved(const Trace& trace, const std::vector<bool>& enabled, size_t reader
 }
 
 std::optional<uint32_t> first_starved(const Trace& trace, const std::vector<bool>& enabled) {
-  for (size_t i = 0; i < trace.operators.size(); ++i) {
-    const Instruction& op = trace.operators[i];
+  for (size_t i = 0; i < trace.instructions.size(); ++i) {
+    const Instruction& op = trace.instructions[i];
     if (op.first_node == op.end_node || !enabled[op.first_node]) continue;
     for (uintptr_t address = 0; address < kRandomAddresses; ++address) {
       if (starved(trace, enabled, i, address)) return op.first_node;
@@ -125,7 +125,7 @@ TEST(Toggles, AgreeWithBruteForceOnRandomTraces) {
     Dice dice(seed);
     const Trace trace = random_trace(dice);
     Nodes disabled;
-    for (const Instruction& op : trace.operators) {
+    for (const Instruction& op : trace.instructions) {
       if (!dice.one_in(6)) continue;
       for (uint32_t node = op.first_node; node < op.end_node; ++node) disabled.push_back(node);
     }
@@ -144,7 +144,7 @@ TEST(Dependents, CanAlwaysBeDisabledTogether) {
     const Trace trace = random_trace(dice);
     if (trace.size() == 0) continue;
     const Nodes selected{dice.below(trace.size()), dice.below(trace.size())};
-    ASSERT_FALSE(disable(trace, dependents(trace.operators, trace.size(), selected))) << seed;
+    ASSERT_FALSE(disable(trace, dependents(trace, trace.size(), selected))) << seed;
   }
 }
 

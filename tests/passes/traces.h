@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <random>
 #include <utility>
 #include <vector>
 
-#include "../../csrc/passes/basic_blocks.h"
+#include "../../csrc/ir/program.h"
+#include "../dice.h"
 
 namespace cudagraph_ext::detail::traces {
 
@@ -15,13 +15,8 @@ inline Access writes(uintptr_t block) { return {block * 8, block * 8 + 8, Use::W
 inline Access allocates(uintptr_t block) { return {block * 8, block * 8 + 8, Use::Allocate}; }
 
 /// A capture from one stream, built operator by operator.
-struct Trace {
-  std::vector<Instruction> operators;
-  std::vector<NodeFacts> nodes;
-  std::vector<Edge> edges;
-
+struct Trace : Program {
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(nodes.size()); }
-  [[nodiscard]] CapturedGraph graph() const { return {operators, nodes, edges}; }
 
   void add_node() {
     if (!nodes.empty()) edges.push_back({size() - 1, size()});
@@ -29,7 +24,7 @@ struct Trace {
   }
 
   Instruction& add(std::vector<Access> accesses, uint32_t node_count = 1) {
-    Instruction& op = operators.emplace_back();
+    Instruction& op = instructions.emplace_back();
     op.accesses = std::move(accesses);
     op.first_node = size();
     for (uint32_t i = 0; i < node_count; ++i) add_node();
@@ -45,16 +40,15 @@ struct Trace {
   }
 };
 
-/// Gives the same numbers with every standard library, which the distributions do not.
-class Dice {
- public:
-  explicit Dice(uint32_t seed) : engine_(seed) {}
-  uint32_t below(uint32_t bound) { return static_cast<uint32_t>(engine_() % bound); }
-  bool one_in(uint32_t n) { return below(n) == 0; }
-
- private:
-  std::mt19937 engine_;
-};
+inline bool conflict(const Instruction& a, const Instruction& b) {
+  for (const Access& x : a.accesses) {
+    for (const Access& y : b.accesses) {
+      const bool shared = std::max(x.begin, y.begin) < std::min(x.end, y.end);
+      if (shared && (x.use != Use::Read || y.use != Use::Read)) return true;
+    }
+  }
+  return false;
+}
 
 constexpr uint32_t kRandomAddresses = 220;
 

@@ -101,13 +101,5 @@ TEST(CachePolicy, AWholeNewWorkingSetGetsInOnce) {
   EXPECT_EQ(std::ranges::min(cache.residents), 100U);
 }
 
-TEST(CachePolicy, ALongFallbackIsLookedAtRarelyButNeverForgotten) {
-  int looks = 0;
-  for (int64_t call = 0; call < 10'000; call += 1 + calls_between_looks(call)) ++looks;
-  EXPECT_LT(looks, 250);
-  EXPECT_EQ(calls_between_looks(24), 0);
-  EXPECT_LE(calls_between_looks(int64_t{1} << 40), 64);
-}
-
 }  // namespace
 }  // namespace cudagraph_ext::detail

@@ -1,5 +1,10 @@
 """The harness notices each kind of difference that the other tests rely on it for."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from programs import assert_same_bits, compare
@@ -36,3 +41,23 @@ def test_a_program_that_differs_when_wrapped_fails_with_the_wrappers_report():
 
     with pytest.raises(AssertionError, match=r"(?s)the bits differ.*the suspect"):
         compare(program, replayed=None)
+
+
+def test_a_comparison_without_a_gpu_is_reported_as_skipped(tmp_path):
+    (tmp_path / "test_sample.py").write_text(
+        "import programs\n"
+        "def test_compares(): programs.compare(lambda wrap: wrap(abs)(-1))\n"
+        "def test_something_else(): assert programs.DEVICE == 'cpu'\n"
+    )
+    tests = Path(__file__).parents[1]
+    paths = os.pathsep.join([str(tests), str(tests.parent), *sys.path])
+    hidden = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "CUDAGRAPH_EXT_REQUIRE_GPU": "0"}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "conftest"],
+        cwd=tmp_path,
+        env=os.environ | hidden,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "1 passed, 1 skipped" in done.stdout, done.stdout + done.stderr

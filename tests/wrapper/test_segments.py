@@ -1,4 +1,4 @@
-"""Which children of a call that falls back get a door, and when."""
+"""Which children of a call that falls back are intercepted, and when."""
 
 import pytest
 from programs import SEGMENT_CALLS, Reads, batches, compare, mlp
@@ -10,18 +10,18 @@ from torch_cudagraph_ext._segments import TargetInfo
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-def site_of(module):
+def info_of(module):
     return TargetInfo(cg.graphed(module)._cg_engine, module, module, "", hooks=True)
 
 
 def run_intercepted(info, call):
-    doors = info.intercept()
-    return call(), info.stop_intercepting(doors)
+    interceptions = info.intercept(False)
+    return call(), info.stop_intercepting(interceptions)
 
 
 def test_intercepting_is_worthwhile_once_any_call_has_been_caught():
     model, (x,) = Reads(), batches(1)
-    info, attributes = site_of(model), set(vars(model.first))
+    info, attributes = info_of(model), set(vars(model.first))
     calls = [lambda: None, lambda: model(x), lambda: None]
     assert [run_intercepted(info, call)[1] for call in calls] == [False, True, True]
     assert set(vars(model.first)) == attributes
@@ -30,7 +30,7 @@ def test_intercepting_is_worthwhile_once_any_call_has_been_caught():
 def test_a_hooked_module_runs_the_forward_that_its_class_has_now(monkeypatch):
     model, (x,) = Reads(), batches(1)
     model.register_forward_hook(lambda *_: None)
-    info = site_of(model)
+    info = info_of(model)
     assert run_intercepted(info, lambda: model(x))[1]
     monkeypatch.setattr(Reads, "forward", lambda self, x: "patched")
     assert run_intercepted(info, lambda: model(x))[0] == "patched"

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .. import _C
+
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
@@ -29,14 +31,12 @@ _STATELESS = frozenset(
 
 def is_library(scope: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a module of torch's, Triton's, ours or Python's own."""
-    name = str(scope.get("__name__"))
-    package, file = name.partition(".")[0], scope.get("__file__")
-    if package in _PACKAGES:
+    name, file = str(scope.get("__name__")), scope.get("__file__")
+    if (
+        name.partition(".")[0] in _PACKAGES
+    ):  # Code that they generate has a file elsewhere, or none.
         return True
-    if not isinstance(file, str):
-        return name in sys.builtin_module_names
-    standard = file.startswith(STANDARD_FOLDER) and "-packages" not in file
-    return standard and package in sys.stdlib_module_names
+    return _C._is_library_file(file) if isinstance(file, str) else name in sys.builtin_module_names
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,9 +1,6 @@
-"""The kinds of place that hold Python state, and the way to each."""
+"""The way from a call's target to a piece of its state."""
 
 import dataclasses
-
-# The same numbers as in the engine's places.h.
-DICT, SEQUENCE, CELL, CONTEXT_VAR, SLOT, ATTRIBUTES, OBJECT, BUFFER, CACHE = range(9)
 
 _REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
 

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._C import _GuardKind as GuardKind
 from . import authors, objections, visit_code, visit_data
 from .containers import HEAP_TYPE
 from .kinds import LINKS, VIEWS, Proxy, is_inert, is_sink
 from .knowledge import Knowledge, ReasonFields, is_numpy_generator
-from .path import CELL, CONTEXT_VAR, DICT, Path
+from .path import Path
 from .walk import Walk, Way
 
 _CACHE = type(functools.cache(len))
@@ -26,7 +27,7 @@ _CALLED_NATIVELY = {functools.partial: "func", property: "fget"}
 
 
 class State:
-    """The places that hold a call's state, from its target, its arguments and its globals.
+    """The guards on a call's state, from its target, its arguments and its globals.
 
     An attribute counts if the code that ran names it; a container counts whole.
     """
@@ -60,20 +61,15 @@ class State:
         if name := knowledge.lost_receiver:
             cause = "has an operator run a method of an object with no __weakref__"
             walk.object(cause, Path(None, name, prefix))
-        self.guards, self.tensors, self.scripts = walk.guards(), walk.tensors, walk.scripts
+        self.guards = walk.guards()
         unwatched = None if knowledge.objected else walk.objection
         self.objection = unwatched or objections.find(knowledge, walk.trainers)
-        self.compares_objects = knowledge.compares_objects
-        self.reads_gradients = "grad" in walk.names.every
-        self.reads_versions = "_version" in walk.names.users
-        self.reads_bases = "_base" in walk.names.users
         self._paths = walk.paths
         self._scripted = bool(walk.scripts)
 
     def let_go(self) -> None:
         """Drop every reference to the user's objects, once the engine has its own."""
-        for found in (self.guards, self.tensors, self.scripts):
-            found.clear()
+        self.guards.clear()
 
     def warming_up(self) -> bool:
         return objections.warming_up(self._knowledge, self._scripted)
@@ -93,7 +89,7 @@ def _walk_from(roots: list[tuple[object, Path]], walk: Walk, prefix: str) -> Wal
     visit_code.visit_globals(walk, prefix)
     knowledge, held = walk.knowledge, Path(None, "a function that torch holds", prefix)
     if knowledge.hidden:
-        walk.guard(DICT, knowledge.hidden, None, held)  # One that dies is taken out.
+        walk.guard(GuardKind.DICT, knowledge.hidden, None, held)  # One that dies is taken out.
     for value in (*knowledge.hidden_functions(), *knowledge.receivers.values()):
         walk.reach(value, Path(None, type(value).__name__, prefix), way=Way.WEAKLY)
     for visit in walk.visits():
@@ -141,10 +137,10 @@ def _visit_holder(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
     elif issubclass(cls, VIEWS):
         walk.reach_all(gc.get_referents(value), path, wide)
     elif cls is types.CellType:
-        walk.guard(CELL, value, None, path)
+        walk.guard(GuardKind.CELL, value, None, path)
         walk.reach_all(gc.get_referents(value), path)
     elif cls is contextvars.ContextVar:
-        walk.guard(CONTEXT_VAR, value, None, path)
+        walk.guard(GuardKind.CONTEXT_VAR, value, None, path)
         walk.reach(value.get(None), path)
     elif cls in (operator.attrgetter, operator.methodcaller):
         walk.mentioned.update(re.findall(r"\w+", " ".join(re.findall("'(.*?)'", repr(value)))))

@@ -12,11 +12,12 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from .. import _C
+from .._C import _GuardKind as GuardKind
 from . import authors, bytecode
 from .containers import HEAP_TYPE
 from .kinds import is_inert
 from .knowledge import SPECIAL_METHODS
-from .path import CACHE, CELL, DICT, SLOT, Path
+from .path import Path
 from .walk import Walk, Way
 
 # With these as they were, a warning that was not shown is not shown the next time either.
@@ -30,7 +31,7 @@ def visit_globals(walk: Walk, prefix: str) -> None:
         library = authors.is_library(scope)
         walk.way = Way.LIBRARYS if library else Way.USERS
         prefixes = ("",) if "globals" in used and not library else ()
-        walk.guard(DICT, scope, (used, prefixes), root)
+        walk.guard(GuardKind.DICT, scope, (used, prefixes), root)
         walk.reach_computed(scope, used, prefixes, root)
         for name in used & scope.keys():
             walk.reach(scope[name], Path(None, name, prefix), name in names.wide and not library)
@@ -79,7 +80,7 @@ def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -
             # Of a compiler's own state, only the way to what it compiled matters.
             walk.reach_all(contents if name == "fn" else (), path)
         elif name != "__class__":
-            walk.guard(CELL, cell, None, Path(None, name, path.module))
+            walk.guard(GuardKind.CELL, cell, None, Path(None, name, path.module))
             on_a_path = not library and bytecode.read(code).follows_paths
             walk.reach_all(contents, Path(None, name, path.module), on_a_path)
     if not library:
@@ -87,7 +88,7 @@ def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -
         walk.watch_dict_of(function, path, wide)
     if own and walk.way != Way.WEAKLY:  # A notebook reloads these.
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            walk.guard(SLOT, function, vars(FunctionType)[name], path)
+            walk.guard(GuardKind.SLOT, function, vars(FunctionType)[name], path)
 
 
 def visit_class(walk: Walk, cls: type, path: Path, wide: bool) -> None:
@@ -121,8 +122,8 @@ def visit_python_module(walk: Walk, module: ModuleType, path: Path, wide: bool) 
     if not authors.is_library(attributes):
         return walk.watch_dict_of(module, path, wide)
     if not authors.keeps_state(attributes):
-        return walk.guard(DICT, attributes, (walk.names.users, ()), path)
-    walk.guard(DICT, attributes, (walk.names.every, ("",) if wide else ()), path)
+        return walk.guard(GuardKind.DICT, attributes, (walk.names.users, ()), path)
+    walk.guard(GuardKind.DICT, attributes, (walk.names.every, ("",) if wide else ()), path)
     walk.reach_attributes(attributes, walk.names.users, path, False)
     walk.way = Way.LIBRARYS
     return walk.reach_attributes(attributes, walk.names.every, path, False)
@@ -138,7 +139,7 @@ def visit_cache(walk: Walk, cache: Any, path: Path) -> None:
     shown = [it for it in gc.get_referents(cache) if not _is_caches_own_class(it)]
     entries = [it for it in shown if type(it) is dict and it is not vars(cache)][-1]
     limited = cache.cache_info().maxsize is not None
-    walk.guard(CACHE, cache, entries, path)
+    walk.guard(GuardKind.CACHE, cache, entries, path)
     walk.reach_all(shown[1 : 2 * len(entries) : 2] if limited else list(entries.values()), path)
 
 

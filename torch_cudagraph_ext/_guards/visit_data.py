@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._C import _GuardKind as GuardKind
 from . import objections
 from .containers import COMPARED_TYPES, HEAP_TYPE, slots_of
 from .kinds import buffer_bytes, is_users
-from .path import ATTRIBUTES, BUFFER, DICT, OBJECT, SEQUENCE, SLOT, Path
+from .path import Path
 from .visit_code import judge_unseen_call
 from .walk import Walk, Way, beginning_with
 
@@ -24,7 +25,7 @@ def visit_tensor(walk: Walk, tensor: torch.Tensor, path: Path, wide: bool) -> No
     walk.watch_dict_of(tensor, path, wide)
     walk.reach(type(tensor), path)
     if "_version" in walk.names.users:
-        walk.guard(SLOT, tensor, _VERSION, Path(path, "_version", path.module))
+        walk.guard(GuardKind.SLOT, tensor, _VERSION, Path(path, "_version", path.module))
     # No operator is run to read a tensor in these ways.
     if tensor.is_cpu and not walk.names.users.isdisjoint({"numpy", "tolist"}):
         if tensor.layout == torch.strided and tensor.nbytes > _C._MAX_GUARDED_BYTES:
@@ -41,7 +42,7 @@ def visit_contents(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
         _visit_dict(walk, value, path, wide)
     elif issubclass(cls, list | set | collections.deque | tuple | frozenset):
         if not issubclass(cls, tuple | frozenset):
-            walk.guard(SEQUENCE, value, None, path)
+            walk.guard(GuardKind.SEQUENCE, value, None, path)
         for index, item in enumerate(list(value)):
             if type(item) not in COMPARED_TYPES:
                 walk.reach(item, Path(path, index, path.module), wide)
@@ -53,9 +54,9 @@ def visit_contents(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
 
 
 def _visit_dict(walk: Walk, value: dict[Any, Any], path: Path, wide: bool) -> None:
-    walk.guard(DICT, value, None, path)
+    walk.guard(GuardKind.DICT, value, None, path)
     if issubclass(type(value), collections.OrderedDict) and dict.__len__(value) > 1:
-        walk.guard(SEQUENCE, value, None, path)  # Its order is not in the dict.
+        walk.guard(GuardKind.SEQUENCE, value, None, path)  # Its order is not in the dict.
         walk.shared.add(id(value))
     elif isinstance(value, collections.defaultdict):
         _visit_slot(walk, value, collections.defaultdict, "default_factory", path)
@@ -73,7 +74,7 @@ def _visit_dict(walk: Walk, value: dict[Any, Any], path: Path, wide: bool) -> No
 def _visit_buffer(walk: Walk, value: Any, size: int, path: Path) -> None:
     if size > _MAX_BUFFER_BYTES:
         return walk.object("uses a large array on the CPU", path)
-    walk.guard(BUFFER, value, None, path)
+    walk.guard(GuardKind.BUFFER, value, None, path)
     if isinstance(vars(type(value)).get("shape"), GetSetDescriptorType):
         _visit_slot(walk, value, type(value), "shape", path)
     if getattr(value, "dtype", None) == "object":
@@ -82,7 +83,7 @@ def _visit_buffer(walk: Walk, value: Any, size: int, path: Path) -> None:
 
 
 def _visit_slot(walk: Walk, holder: object, cls: type, name: str, path: Path) -> None:
-    walk.guard(SLOT, holder, vars(cls)[name], path)
+    walk.guard(GuardKind.SLOT, holder, vars(cls)[name], path)
     walk.reach(getattr(holder, name), path)
 
 
@@ -103,7 +104,7 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
         walk.mentioned.update(getattr(cls, "__pydantic_fields__", ()))
     for name, slot in slots_of(cls).items():
         if wide or name in walk.names.every or name.startswith(walk.prefixes):
-            walk.guard(SLOT, value, slot, Path(path, name, path.module))
+            walk.guard(GuardKind.SLOT, value, slot, Path(path, name, path.module))
             walk.reach_attributes({name: getattr(value, name, None)}, None, path, wide)
     per_thread = issubclass(cls, threading.local)
     try:
@@ -116,11 +117,11 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     polled = per_thread or (walk.way == Way.WEAKLY and not is_module)
     # An argument's type is in the signature, and the argument must be free to die.
     if not per_thread and id(value) not in walk.arguments:
-        walk.guard(OBJECT, value, None if is_module or polled else True, path)
+        walk.guard(GuardKind.OBJECT, value, None if is_module or polled else True, path)
     # Compiled code has inlined more than can be found, so a module and its config count whole.
     inlined = is_module and knowledge.compiled
     names = None if wide or inlined else _names_on(walk, cls, attributes)
-    kind, holder = (ATTRIBUTES, value) if polled else (DICT, attributes)
+    kind, holder = (GuardKind.ATTRIBUTES, value) if polled else (GuardKind.DICT, attributes)
     walk.guard(kind, holder, None if names is None else (names, walk.prefixes), path)
     walk.reach_attributes(attributes, names, path, wide, all_wide=inlined)
 

@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._C import _GuardKind as GuardKind
 from .containers import COMPARED_TYPES
 from .kinds import is_record
 from .knowledge import Knowledge, ReasonFields
-from .path import DICT, Path
+from .path import Path
 
 _MAX_OBJECTS = 500_000
+
+
+Guard = tuple[GuardKind, object, object, bool]
+"""With its object, a detail, and whether the object is reached in more than one way."""
 
 
 class Way(enum.IntEnum):
@@ -64,7 +69,7 @@ class Walk:
         self.unrun: list[tuple[CodeType, dict[str, Any]]] = []
         self.mentioned: set[str] = set()
 
-        self._guards: list[tuple[int, object, object]] = []
+        self._guards: list[tuple[GuardKind, object, object]] = []
         self._seen: dict[tuple[int, bool], object] = {}
         self._open = {way: collections.deque[Visit]() for way in Way}
 
@@ -84,10 +89,20 @@ class Walk:
             self._seen[key, visit.wide] = visit.value
             yield visit
 
-    def guards(self) -> list[tuple[int, object, object, bool]]:
-        return [(kind, it, detail, id(it) in self.shared) for kind, it, detail in self._guards]
+    def guards(self) -> list[Guard]:
+        """Those that have a path come first, in the order of `paths`."""
+        found = [(kind, it, detail, id(it) in self.shared) for kind, it, detail in self._guards]
+        found += [(GuardKind.TENSOR, it, None, False) for it in self.tensors]
+        found += [(GuardKind.SCRIPT_MODULE, it, None, False) for it in self.scripts]
+        asked = {
+            GuardKind.INPUT_IDENTITY: self.knowledge.compares_objects,
+            GuardKind.INPUT_VERSION: "_version" in self.names.users,
+            GuardKind.INPUT_BASE: "_base" in self.names.users,
+            GuardKind.GRADIENTS: "grad" in self.names.every,
+        }
+        return found + [(kind, None, None, False) for kind, needed in asked.items() if needed]
 
-    def guard(self, kind: int, holder: object, detail: object, path: Path) -> None:
+    def guard(self, kind: GuardKind, holder: object, detail: object, path: Path) -> None:
         self._guards.append((kind, holder, detail))
         self.paths.append(path)
 
@@ -130,7 +145,7 @@ class Walk:
     def watch_namespace(
         self, attributes: dict[str, Any], names: Set[str], prefixes: tuple[str, ...], path: Path
     ) -> None:
-        self.guard(DICT, attributes, (names, prefixes), path)
+        self.guard(GuardKind.DICT, attributes, (names, prefixes), path)
         self.reach_attributes(attributes, names, path, False)
         self.reach_computed(attributes, names, prefixes, path)
 

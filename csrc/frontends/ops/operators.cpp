@@ -9,7 +9,7 @@
 
 #include "../../capture/capture.h"
 #include "../../driver/streams.h"
-#include "../../graph/graph_state.h"
+#include "../../graph/manual_capture.h"
 #include "../../graph/registry.h"
 #include "../../graph/spelling.h"
 #include "../../graph/static_tensors.h"
@@ -22,25 +22,17 @@ namespace {
 using Text = std::optional<std::string>;
 using TensorVector = std::vector<at::Tensor>;
 
-/// Makes a graph that only its name keeps alive, and drops it again if `fill` throws.
-void make_owned(const std::string& name, const GraphOptions& options,
-                c10::function_ref<void(const std::shared_ptr<Graph>&)> fill) {
-  const std::shared_ptr<Graph> graph = Registry::add(name, Registry::Naming::Owned, options);
-  try {
-    fill(graph);
-  } catch (...) {
-    Registry::disown(name);
-    throw;
-  }
-}
-
 void capture_begin(const std::string& name, const std::string& mode_name) {
   const auto mode = parse_enum<CaptureMode>("mode", mode_name);
-  const auto begin = [&](const std::shared_ptr<Graph>& graph) {
-    Engine::state(*graph).begin_capture(graph, std::nullopt, mode);
-  };
-  if (const std::shared_ptr<Graph> graph = Registry::find(name)) return begin(graph);
-  make_owned(name, {.capture_mode = mode}, begin);
+  std::shared_ptr<Graph> graph = Registry::find(name);
+  const bool is_new = graph == nullptr;
+  if (is_new) graph = Registry::add(name, Registry::Naming::Owned, {.capture_mode = mode});
+  try {
+    ManualCapture::of(*graph).begin(graph, std::nullopt, mode);
+  } catch (...) {
+    if (is_new) Registry::disown(name);
+    throw;
+  }
 }
 
 /// Aliases keep the captured addresses, whatever becomes of the caller's tensors.
@@ -67,7 +59,7 @@ void capture_end(const std::string& name, std::optional<TensorVector> inputs,
     graph->capture_abandon();
     throw;
   }
-  Engine::state(*graph).end_capture(std::move(static_tensors));
+  ManualCapture::of(*graph).end(std::move(static_tensors));
 }
 
 void region_begin(std::string region) { begin_region(std::move(region)); }
@@ -99,7 +91,7 @@ void check_inputs(const std::string& name, const TensorVector& captured,
 void copy_in(const TensorVector& captured, TensorVector given) {
   // One that lies in another's place would be overwritten before it is read.
   for (size_t i = 0; i < given.size(); ++i) {
-    const auto shares = [&](const at::Tensor& port) { return port.is_alias_of(given[i]); };
+    const auto shares = [&](const at::Tensor& it) { return it.is_alias_of(given[i]); };
     if (!given[i].is_set_to(captured[i]) && std::ranges::any_of(captured, shares)) {
       given[i] = given[i].clone();
     }
@@ -113,7 +105,8 @@ void copy_in(const TensorVector& captured, TensorVector given) {
 
 TensorVector run(const std::string& name, TensorVector inputs) {
   const std::shared_ptr<Graph> graph = Registry::get(name);
-  const std::shared_ptr<StaticTensors> static_tensors = Engine::state(*graph).static_tensors();
+  const std::shared_ptr<const Catalog> catalog = catalog_of(*graph);
+  const std::shared_ptr<StaticTensors>& static_tensors = catalog->static_tensors();
   if (!static_tensors) {
     throw GraphError(
         "graph " + in_quotes(name) +
@@ -126,7 +119,7 @@ TensorVector run(const std::string& name, TensorVector inputs) {
   if (is_capturing(stream)) {
     throw CaptureError("graph " + in_quotes(name) + ": cannot run inside a capture");
   }
-  const std::shared_ptr<Pool> pool = Engine::state(*graph).catalog()->pool();
+  const std::shared_ptr<Pool> pool = catalog->graph().pool();
 
   const std::lock_guard lock(static_tensors->mutex);
   // The last run may still be reading the inputs on another stream.
@@ -194,10 +187,7 @@ int64_t set(const std::string& name, Value value, const Text& op, const Text& mo
 bool optimize(const std::string& name) { return Registry::get(name)->optimize(); }
 
 void clone(const std::string& name, const std::string& new_name) {
-  const std::shared_ptr<Graph> original = Registry::get(name);
-  GraphState& state = Engine::state(*original);
-  make_owned(new_name, state.options_for_clone(),
-             [&](const std::shared_ptr<Graph>& copy) { Engine::state(*copy).copy_from(state); });
+  Registry::add_clone(new_name, Registry::Naming::Owned, *Registry::get(name));
 }
 
 c10::Dict<std::string, double> statistics(const std::string& name) {

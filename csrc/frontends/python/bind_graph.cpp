@@ -4,8 +4,11 @@
 
 #include "../../capture/capture.h"
 #include "../../exec/overlap.h"
+#include "../../exec/survey.h"
+#include "../../graph/catalog.h"
 #include "../../graph/graph.h"
 #include "../../graph/options.h"
+#include "../../ir/text.h"
 #include "../../trace/regions.h"
 
 namespace cudagraph_ext::detail {
@@ -249,6 +252,9 @@ void bind_graph(py::module_& module) {
   module.def("_end_region", &end_region);
   module.def("_live_graphs", &live_graphs);
   module.def("_scramble_overlap", &scramble_overlap);
+  module.def("_program_text", [](const Graph& graph) {
+    return to_text(survey(catalog_of(graph)->graph()).program);
+  });
 }
 
 }  // namespace cudagraph_ext::detail

@@ -83,10 +83,9 @@ py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object targe
   return self;
 }
 
-template <auto Question>
-bool ask_segment(py::handle callee) {
-  const std::shared_ptr<CallCache>& segment = to_callee(callee).fields->segment;
-  return segment && Question(*segment);
+bool is_worth_intercepting(py::handle callee) {
+  const Callee::Fields& fields = *to_callee(callee).fields;
+  return fields.segment && fields.wrapper->is_worth_intercepting(*fields.segment);
 }
 
 GraphedOptions to_options(std::optional<std::string> name, int64_t warmup, bool strict,
@@ -150,14 +149,14 @@ void bind_wrapper(py::module_& module) {
   py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
       .def(py::init<GraphedOptions>())
       .def("callee", make_callee)
-      .def("calls", &Wrapper::calls)
       .def("graphs", &Wrapper::graphs)
       .def("explain", explain)
       .def("freeze", &Wrapper::freeze)
       .def("reset", &Wrapper::reset);
   module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
-  module.def("_is_too_small", ask_segment<Wrapper::is_too_small>);
-  module.def("_has_replayed", ask_segment<Wrapper::has_replayed>);
+  module.def("_is_worth_intercepting", is_worth_intercepting);
+  module.def("_is_library_file",
+             [](const py::str& file) { return author_of_file(utf8(file.ptr())) != Author::User; });
   module.attr("_HAS_CALL_EVENTS") = kHasCallEvents;
   module.def("_native_class_name", [](const py::type& type) {
     return native_class_name(reinterpret_cast<PyTypeObject*>(type.ptr()));

@@ -57,12 +57,13 @@ py::object local_of(PyFrameObject* frame, const char* name) {
   return value;
 }
 
-Author author_of(PyCodeObject* code) {
+Author author_of(PyCodeObject* code) { return author_of_file(utf8(code->co_filename)); }
+
+Author author_of_file(std::string_view file) {
   static const std::string kTorch = folder("TORCH_FOLDER");
   static const std::string kTriton = folder("TRITON_FOLDER");  // "None" begins no path.
   static const std::string kOwn = folder("OWN_FOLDER");
   static const std::string kStandard = folder("STANDARD_FOLDER");
-  std::string_view file = utf8(code->co_filename);
   if (file.starts_with(kOwn) || file.starts_with(kTriton)) return Author::Compiler;
   if (!file.starts_with(kTorch)) {
     const bool standard = file.starts_with(kStandard) && file.find("-packages/") == file.npos;

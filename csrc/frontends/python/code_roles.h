@@ -41,6 +41,7 @@ enum class Author : uint8_t {
 };
 
 Author author_of(PyCodeObject* code);
+Author author_of_file(std::string_view file);
 inline bool is_library(PyCodeObject* code) { return author_of(code) != Author::User; }
 
 /// Both borrowed: the frame holds them.

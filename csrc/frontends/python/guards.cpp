@@ -62,6 +62,25 @@ void read_cache(PyObject* cache, PyObject* dict, std::vector<py::object>& values
 
 }  // namespace
 
+void bind_guard_kinds(py::module_& module) {
+  py::enum_<GuardKind>(module, "_GuardKind")
+      .value("DICT", GuardKind::Dict)
+      .value("SEQUENCE", GuardKind::Sequence)
+      .value("CELL", GuardKind::Cell)
+      .value("CONTEXT_VAR", GuardKind::ContextVar)
+      .value("SLOT", GuardKind::Slot)
+      .value("ATTRIBUTES", GuardKind::Attributes)
+      .value("OBJECT", GuardKind::Object)
+      .value("BUFFER", GuardKind::Buffer)
+      .value("CACHE", GuardKind::Cache)
+      .value("TENSOR", GuardKind::Tensor)
+      .value("SCRIPT_MODULE", GuardKind::ScriptModule)
+      .value("INPUT_IDENTITY", GuardKind::InputIdentity)
+      .value("INPUT_VERSION", GuardKind::InputVersion)
+      .value("INPUT_BASE", GuardKind::InputBase)
+      .value("GRADIENTS", GuardKind::Gradients);
+}
+
 void read_guarded(GuardKind kind, PyObject* object, PyObject* detail,
                   std::vector<py::object>& values) {
   const auto take = [&](PyObject* value) {
@@ -95,7 +114,7 @@ void read_guarded(GuardKind kind, PyObject* object, PyObject* detail,
       return;
     case GuardKind::Cache:
       return read_cache(object, detail, values);
-    case GuardKind::Buffer:
+    default:
       return;
   }
 }

@@ -1,10 +1,18 @@
+#include <pybind11/stl.h>
+
+#include "../torchscript/saved_wrapper.h"
+#include "../torchscript/script_code.h"
 #include "bind_graph.h"
-#include "bind_script.h"
 #include "callee.h"
+#include "guards.h"
 
 PYBIND11_MODULE(_C, module) {
-  cudagraph_ext::detail::bind_graph(module);
-  cudagraph_ext::detail::bind_wrapper(module);
-  cudagraph_ext::detail::bind_dry_run(module);
-  cudagraph_ext::detail::bind_script(module);
+  using namespace cudagraph_ext::detail;
+  bind_graph(module);
+  bind_wrapper(module);
+  bind_guard_kinds(module);
+  bind_dry_run(module);
+  module.def("_with_saved_wrapper", with_saved_wrapper);
+  module.def("_script_settling_calls", script_settling_calls);
+  module.def("_saved_wrapper_of", saved_wrapper_of);
 }

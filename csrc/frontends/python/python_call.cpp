@@ -3,7 +3,6 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/PyInterpreter.h>
-#include <torch/csrc/autograd/python_hook.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -128,11 +127,6 @@ std::unique_ptr<EffectMonitor> PythonCall::make_name_monitor() {
   return std::make_unique<PythonMonitor>(callee().info, PythonMonitor::Purpose::Name);
 }
 
-bool PythonCall::is_interrupt(const std::exception& error) {
-  const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
-  return raised != nullptr && !raised->matches(PyExc_Exception);
-}
-
 Tensors PythonCall::peek_result() {
   const py::gil_scoped_acquire gil;
   Tensors tensors;
@@ -143,23 +137,6 @@ Tensors PythonCall::peek_result() {
   } catch (const Refusal&) {  // It is too large to search further.
   }
   return tensors;
-}
-
-// Torch does not export the class of Python's hooks, so it is known by its name.
-std::optional<size_t> PythonCall::hooked_output(const torch::autograd::FunctionPreHook& hook) {
-  if (!std::string_view(typeid(hook).name()).ends_with("PyFunctionTensorPreHookE"))
-    return std::nullopt;
-  return static_cast<const torch::autograd::PyFunctionTensorPreHook&>(hook).value_idx;
-}
-
-void PythonCall::collect() {
-  const py::gil_scoped_acquire gil;
-  py::module_::import("gc").attr("collect")();
-}
-
-void PythonCall::warn(const std::string& message) {
-  const py::gil_scoped_acquire gil;
-  package_name("_report", "warn")(message);
 }
 
 LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* keywords)
@@ -198,8 +175,8 @@ void LiveCall::run() {
   invoke(callee().target, values_);
 }
 
-bool LiveCall::run_segments() {
-  const py::object interceptions = callee().info.attr("intercept")();
+bool LiveCall::run_segments(bool list_anew) {
+  const py::object interceptions = callee().info.attr("intercept")(list_anew);
   const auto close = [&] {
     return callee().info.attr("stop_intercepting")(interceptions).cast<bool>();
   };
@@ -233,11 +210,6 @@ const Outline& LiveCall::outline() {
 std::shared_ptr<Call> LiveCall::keep() {
   outline();
   return Held::make<KeptCall>(callee().held, callee_, outline_, *this, keywords_);
-}
-
-void LiveCall::unlocked(c10::function_ref<void()> work) {
-  const py::gil_scoped_release unlocked;
-  work();
 }
 
 }  // namespace cudagraph_ext::detail

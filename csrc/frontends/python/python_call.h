@@ -19,10 +19,6 @@ class PythonCall : public CallWithObjects {
   std::shared_ptr<Watch> watch() override;
   std::unique_ptr<EffectMonitor> make_monitor() override;
   std::unique_ptr<EffectMonitor> make_name_monitor() override;
-  bool is_interrupt(const std::exception& error) override;
-  std::optional<size_t> hooked_output(const torch::autograd::FunctionPreHook& hook) override;
-  void collect() override;
-  void warn(const std::string& message) override;
 
   py::object result;
 
@@ -46,10 +42,9 @@ class LiveCall final : public PythonCall {
   LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* keywords);
 
   void run() override;
-  bool run_segments() override;
+  bool run_segments(bool list_anew) override;
   void set_result(const ResultShape& shape, at::TensorList tensors) override;
   std::shared_ptr<Call> keep() override;
-  void unlocked(c10::function_ref<void()> work) override;
 
  private:
   const Callee::Fields& callee() override { return *callee_.fields; }

@@ -92,9 +92,7 @@ void PythonMonitor::leave_backward() {
 }
 
 void PythonMonitor::unlocked(c10::function_ref<void()> work) {
-  std::optional<py::gil_scoped_release> released;
-  if (PyGILState_Check() != 0) released.emplace();
-  work();
+  PythonFrontend::get().unlocked(work);
 }
 
 void PythonMonitor::resume_collector() {

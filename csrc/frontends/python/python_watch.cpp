@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "bind_script.h"
+#include "../torchscript/script_watch.h"
 
 namespace cudagraph_ext::detail {
 
@@ -24,18 +24,24 @@ PythonWatch::PythonWatch(py::object state, std::span<const py::object> arguments
                           weak ? owned(PyWeakref_NewRef(argument.ptr(), let_go.ptr())) : argument,
                           weak});
   }
-  for (const py::handle tensor : state_.attr("tensors")) {
-    tensors_.emplace_back(THPVariable_Unpack(tensor.ptr()).getIntrusivePtr());
-  }
+  for (const py::handle guard : state_.attr("guards")) add(guard.cast<py::tuple>());
   std::ranges::sort(tensors_, {}, &WeakTensor::_unsafe_get_target);
-  compares_objects_ = state_.attr("compares_objects").cast<bool>();
-  reads_versions_ = state_.attr("reads_versions").cast<bool>();
-  reads_bases_ = state_.attr("reads_bases").cast<bool>();
   if (compares_objects_ || reads_versions_ || reads_bases_) {
     for (const at::Tensor& input : inputs) inputs_.push_back(facts_of(input));
   }
-  for (const py::handle module : state_.attr("scripts")) scripts_.push_back(watch_script(module));
   state_.attr("let_go")();
+}
+
+void PythonWatch::add(const py::tuple& guard) {
+  const auto kind = guard[0].cast<GuardKind>();
+  if (kind == GuardKind::Tensor)
+    tensors_.emplace_back(THPVariable_Unpack(guard[1].ptr()).getIntrusivePtr());
+  if (kind == GuardKind::ScriptModule)
+    scripts_.push_back(watch_script_module(guard[1].cast<torch::jit::Module>()));
+  compares_objects_ |= kind == GuardKind::InputIdentity;
+  reads_versions_ |= kind == GuardKind::InputVersion;
+  reads_bases_ |= kind == GuardKind::InputBase;
+  reads_gradients_ |= kind == GuardKind::Gradients;
 }
 
 Match PythonWatch::check(Call& call) {
@@ -133,11 +139,6 @@ bool PythonWatch::warming_up() {
 bool PythonWatch::expired() {
   const py::gil_scoped_acquire gil;
   return std::ranges::any_of(arguments_, &Argument::dead) || snapshot_.check() == Match::Gone;
-}
-
-bool PythonWatch::reads_gradients() {
-  const py::gil_scoped_acquire gil;
-  return state_.attr("reads_gradients").cast<bool>();
 }
 
 int PythonWatch::traverse(visitproc visit, void* arg) const {

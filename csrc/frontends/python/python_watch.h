@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "flatten.h"
+#include "python_frontend.h"
 #include "snapshot.h"
 
 namespace cudagraph_ext::detail {
@@ -12,6 +13,8 @@ namespace cudagraph_ext::detail {
 /// A call whose arguments are Python values.
 class CallWithObjects : public Call {
  public:
+  CallWithObjects() : Call(PythonFrontend::get()) {}
+
   /// The arguments that are neither containers nor plain values. They count by identity.
   Objects objects;
 };
@@ -29,7 +32,7 @@ class PythonWatch : public Watch, public Held {
   std::optional<Reason> objection_to_copies(at::TensorList inputs) override;
   bool warming_up() override;
   bool expired() override;
-  bool reads_gradients() override;
+  bool reads_gradients() override { return reads_gradients_; }
   int traverse(visitproc visit, void* arg) const override;
 
   [[nodiscard]] bool covers(PyObject* object) const;
@@ -53,6 +56,7 @@ class PythonWatch : public Watch, public Held {
     bool operator==(const InputFacts&) const = default;
   };
 
+  void add(const py::tuple& guard);
   Match check_python(const CallWithObjects& call);
   [[nodiscard]] bool holds(const at::Tensor& tensor) const;
   [[nodiscard]] InputFacts facts_of(const at::Tensor& input) const;
@@ -65,6 +69,7 @@ class PythonWatch : public Watch, public Held {
   bool reads_versions_ = false;
   bool reads_bases_ = false;
   std::vector<InputFacts> inputs_;  ///< Empty without any of those three.
+  bool reads_gradients_ = false;
   std::vector<std::shared_ptr<Watch>> scripts_;
   std::optional<size_t> differing_argument_;
   Watch* differing_script_ = nullptr;

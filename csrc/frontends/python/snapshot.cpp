@@ -95,7 +95,8 @@ Snapshot::Snapshot(const py::list& guards)
   for (const py::handle entry : guards) {
     const auto fields = entry.cast<py::tuple>();
     const auto index = static_cast<uint32_t>(guards_.size());
-    const auto kind = static_cast<Kind>(fields[0].cast<int>());
+    const auto kind = fields[0].cast<Kind>();
+    if (!is_in_snapshot(kind)) break;
     PyObject* object = fields[1].ptr();
     const bool of_instance = kind == Kind::Object || kind == Kind::Slot || kind == Kind::Attributes;
     Value holder = of_instance && is_instance(object) ? hold(object) : Value{object, fields[1], {}};

@@ -13,13 +13,12 @@
 
 namespace cudagraph_ext::detail {
 
-/// The contents, at one moment, of the guards that `_guards.state.State` found. It needs the GIL,
+/// What the guards on Python's own objects hold at one moment. It needs the GIL,
 /// and runs no Python code while it compares.
 class Snapshot {
  public:
   using Kind = GuardKind;
 
-  /// `guards` is a list of (kind, object, detail, whether it is reached in more than one way).
   explicit Snapshot(const py::list& guards);
   ~Snapshot() { let_go(); }
   Snapshot(const Snapshot&) = delete;

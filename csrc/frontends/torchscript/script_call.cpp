@@ -36,10 +36,19 @@ struct Flattened {
   }
 };
 
+struct ScriptFrontend final : Frontend {
+  void warn(const std::string& message) override { TORCH_WARN(message); }
+};
+
+Frontend& script_frontend() {
+  static auto& frontend = *new ScriptFrontend;
+  return frontend;
+}
+
 class ScriptCall final : public Call {
  public:
   ScriptCall(std::shared_ptr<torch::jit::Function> function, Stack arguments)
-      : function_(std::move(function)), arguments_(std::move(arguments)) {
+      : Call(script_frontend()), function_(std::move(function)), arguments_(std::move(arguments)) {
     signature.add(reinterpret_cast<intptr_t>(function_.get()));
     for (const auto& argument : arguments_) flatten(argument, signature, inputs, remainder_);
     if (!remainder_.unsupported.empty()) {
@@ -96,8 +105,6 @@ class ScriptCall final : public Call {
     // The caller may change its lists and dicts once this call has returned.
     return std::make_shared<ScriptCall>(function_, arguments_with(inputs));
   }
-
-  void warn(const std::string& message) override { TORCH_WARN(message); }
 
   c10::IValue result;
 

@@ -8,11 +8,10 @@
 namespace cudagraph_ext::detail {
 
 namespace autograd = torch::autograd;
-using autograd::Edge;
 using autograd::Node;
 
 // The node of a change to a view holds the operator's own, which must keep the same edges.
-void redirect(Node& node, size_t edge, const Edge& to) {
+void redirect(Node& node, size_t edge, const autograd::Edge& to) {
   node.next_edges()[edge] = to;
   auto* slices = dynamic_cast<autograd::CopySlices*>(&node);
   if (slices != nullptr && edge > 0) slices->fn->next_edges()[edge] = to;
@@ -33,7 +32,7 @@ Tensors differentiate(const autograd::edge_list& roots, at::TensorList gradients
   return {std::make_move_iterator(found.begin()), std::make_move_iterator(found.end())};
 }
 
-bool has_partial_gradient(const Edge& edge) {
+bool has_partial_gradient(const autograd::Edge& edge) {
   autograd::GraphTask& task = compat::current_graph_task();
   const std::lock_guard lock(task.mutex_);
   const auto waiting = task.not_ready_.find(edge.function.get());
@@ -44,7 +43,7 @@ std::vector<bool> reached_inputs(const Node& node, const autograd::variable_list
   std::vector<bool> reached(gradients.size());
   for (size_t i = 0; i < reached.size(); ++i) reached[i] = gradients[i].defined();
   const auto note = [&](const Node* earlier) {
-    for (const Edge& edge : earlier->next_edges()) {
+    for (const autograd::Edge& edge : earlier->next_edges()) {
       if (edge.function.get() == &node) reached[edge.input_nr] = true;
     }
   };
@@ -70,7 +69,7 @@ void prune_edges(Node& node, const std::vector<bool>& dead) {
   }
   const std::lock_guard lock(task.mutex_);
   while (!open.empty()) {
-    const Edge edge = std::move(open.back());
+    const autograd::Edge edge = std::move(open.back());
     open.pop_back();
     Node* next = edge.function.get();
     const auto count = task.dependencies_.find(next);

@@ -45,7 +45,8 @@ void GraphedBackward::connect(Call& call, at::TensorList outputs) {
   }
   for (const size_t index : tape.differentiable()) autograd::set_history(outputs[index], getptr());
   if (tape.casts()->empty()) return;
-  call.unlocked([&] { casts_ = SharedCasts::watch(*this, forward.first_number, tape.casts()); });
+  call.frontend.unlocked(
+      [&] { casts_ = SharedCasts::watch(*this, forward.first_number, tape.casts()); });
 }
 
 // The graph may add up the uses of a tensor only if they are the first terms of its sum.

@@ -30,7 +30,11 @@ class Pair::BackwardCall : public Call {
  public:
   BackwardCall(Pair& pair, const ForwardCall& forward, at::TensorList gradients,
                const Tape::Routes& routes)
-      : pair_(pair), forward_(forward), gradients_(gradients), routes_(routes) {
+      : Call(pair.kept_->frontend),
+        pair_(pair),
+        forward_(forward),
+        gradients_(gradients),
+        routes_(routes) {
     for (const at::Tensor& gradient : gradients) {
       signature.add(gradient.defined() ? 1 : 0);
       if (gradient.defined()) inputs.push_back(gradient);
@@ -81,8 +85,6 @@ class Pair::BackwardCall : public Call {
   std::shared_ptr<Watch> watch() override { return pair_.kept_->watch(); }
   std::unique_ptr<EffectMonitor> make_monitor() override { return pair_.kept_->make_monitor(); }
   Call& user_call() override { return *pair_.kept_; }
-  void collect() override { pair_.kept_->collect(); }
-  void warn(const std::string& message) override { pair_.kept_->warn(message); }
 
   Tensors result;
 
@@ -159,12 +161,12 @@ void Pair::refuse_inner_hooks(autograd::Node& node) {
   const auto hooked = [&](size_t output) {
     return node.retains_grad_hooks().contains(output) ||
            std::ranges::any_of(node.tensor_pre_hooks(), [&](const auto& hook) {
-             return kept_->hooked_output(*hook).value_or(output) == output;
+             return kept_->frontend.hooked_output(*hook).value_or(output) == output;
            });
   };
   if (std::ranges::none_of(tape_->inner_outputs(), hooked)) return;
   seen_->tape_cause = kInnerHookCause;
-  throw GraphError(context_->subject() + ": the call " + kInnerHookCause +
+  throw GraphError(context_->diagnostics.subject() + ": the call " + kInnerHookCause +
                    ", which a replay cannot serve. Later calls run eagerly; repeat this one.");
 }
 
@@ -226,7 +228,7 @@ void Pair::observe_backward(BackwardCall& call) {
 
 bool Pair::capture_backward(BackwardCall& call) {
   if (seen_->backward_refused || activations_.released() || captures_ >= kMaxBackwardCaptures ||
-      !context_->may_capture() || context_->room() < 0) {
+      !context_->may_capture() || context_->memory.room() < 0) {
     return false;
   }
   // Torch's own nodes hold no surprise that a capture could not be left at.
@@ -248,14 +250,24 @@ bool Pair::capture_backward(BackwardCall& call) {
   } else {
     settings.on_backward_node = [this](uint64_t node) { activations_.release_after(node); };
   }
-  Recorded recorded = record(call, *expected, *context_, *std::move(turn), std::move(settings));
-  if (!recorded.made) call.result = recorded.captured->run(call, call.inputs);
-  if (recorded.reason) {
-    refuse_backward(call, *recorded.reason);
-  } else if (!recorded.once) {
-    backwards_.push_back({call.signature, recorded.ran_code ? expected->watch : nullptr,
-                          std::move(recorded.captured)});
+  CaptureOutcome outcome =
+      record(call, *expected, *context_, *std::move(turn), std::move(settings));
+  const auto finish_call = [&](const Recorded& recorded) {
+    if (!recorded.tried) call.result = recorded.captured->run(call, call.inputs);
+  };
+  std::optional<Reason> reason;
+  if (const auto* reusable = std::get_if<Reusable>(&outcome)) {
+    const Recorded& recorded = reusable->recorded;
+    finish_call(recorded);
+    backwards_.push_back(
+        {call.signature, recorded.ran_code ? expected->watch : nullptr, recorded.captured});
+  } else if (const auto* once = std::get_if<GoodOnce>(&outcome)) {
+    finish_call(once->recorded);
+    reason = once->reason;
+  } else {
+    reason = std::get<RanEagerly>(outcome).reason;
   }
+  if (reason) refuse_backward(call, *reason);
   return true;
 }
 

@@ -68,7 +68,7 @@ Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
     unchanged &= forward.input_versions[i] == version_of(*forward.inputs[i].unsafeGetTensorImpl());
   }
   if (!unchanged) {
-    throw GraphError(context_->subject() +
+    throw GraphError(context_->diagnostics.subject() +
                      ": cannot differentiate with create_graph=True, because an input, a weight or "
                      "the module's state has changed since the forward call. Later calls of this "
                      "kind run eagerly; call cg.unwrap(wrapper) for them from the start.");

@@ -15,10 +15,9 @@ namespace cudagraph_ext::detail {
 namespace {
 
 namespace autograd = torch::autograd;
-using autograd::Edge;
 using autograd::Node;
 
-Edge make_sink(const at::Tensor& like) {
+autograd::Edge make_sink(const at::Tensor& like) {
   auto sink = compat::make_node<IdentityNode>();
   sink->add_input_metadata(like);
   return {std::move(sink), 0};
@@ -41,7 +40,7 @@ autograd::edge_list inner_roots(const autograd::edge_list& roots) {
   autograd::edge_list inner;
   if (roots.size() < 2) return inner;
   walk(roots, [&](const Node& node) {
-    for (const Edge& edge : node.next_edges()) {
+    for (const autograd::Edge& edge : node.next_edges()) {
       if (std::ranges::count(roots, edge) > 0 && std::ranges::count(inner, edge) == 0)
         inner.push_back(edge);
     }
@@ -107,7 +106,7 @@ void on_inner_hook(at::TensorList results, const std::function<void()>& notify) 
   for (const at::Tensor& result : results) {
     if (result.grad_fn()) roots.push_back(autograd::impl::gradient_edge(result));
   }
-  for (const Edge& edge : inner_roots(roots)) {
+  for (const autograd::Edge& edge : inner_roots(roots)) {
     edge.function->add_tensor_pre_hook(std::make_unique<HookFinder>(*edge.function, notify));
   }
 }
@@ -121,7 +120,7 @@ Tape::Tape(at::TensorList outputs, std::vector<size_t> differentiable, at::Tenso
     roots_.push_back(autograd::impl::gradient_edge(outputs[index]));
     note_saved(*outputs[index].unsafeGetTensorImpl(), Saved::Source::Output, index);
   }
-  for (const Edge& edge : inner_roots(roots_)) {
+  for (const autograd::Edge& edge : inner_roots(roots_)) {
     inner_outputs_.push_back(std::ranges::find(roots_, edge) - roots_.begin());
   }
   for (size_t i = 0; i < staged.size(); ++i) {
@@ -177,7 +176,7 @@ void Tape::find_exits(at::TensorList staged, const Outside& outside, uint64_t fi
   for (size_t i = 0; i < crossings.size(); ++i) {
     Exit& exit = exits_.emplace_back();
     std::tie(exit.from, exit.edge) = crossings[i];
-    const Edge& edge = exit.from->next_edge(exit.edge);
+    const autograd::Edge& edge = exit.from->next_edge(exit.edge);
     const Node* next = edge.function.get();
     exit.first = first_to.try_emplace(next, i).first->second;
     if (const auto input = input_of.find(next); input != input_of.end()) {

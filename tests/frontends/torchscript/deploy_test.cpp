@@ -123,7 +123,8 @@ TEST_F(Deploy, CopiesShareOneWrapper) {
 }
 
 /// A watch on a module ignores the call that it is checked for.
-struct NoCall final : detail::Call {
+struct NoCall : detail::Frontend, detail::Call {
+  NoCall() : Call(static_cast<Frontend&>(*this)) {}
   void run() override {}
   void run_with(at::TensorList) override {}
   bool changed_arguments() override { return false; }

@@ -3,11 +3,12 @@
 #include <string>
 #include <vector>
 
-#include "catalog.h"
+#include "captured_graph.h"
 
 namespace cudagraph_ext::detail {
 
 /// Writes a line to standard error for each enabled kernel of a replay.
-void log_launch(const std::string& graph, const Catalog& catalog, const std::vector<bool>& enabled);
+void log_launch(const std::string& graph, const CapturedGraph& captured,
+                const std::vector<bool>& enabled);
 
 }  // namespace cudagraph_ext::detail

@@ -1,0 +1,243 @@
+#include "launcher.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "../capture/recording.h"
+#include "../driver/streams.h"
+#include "../ir/printable.h"
+#include "launch_log.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+Contest::Timing timing_of(const Executable& executable) {
+  const ClockReading reading = executable.lowered().clock->read();
+  return {reading.count, reading.shortest};
+}
+
+}  // namespace
+
+void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
+                      c10::cuda::CUDAStream stream, LaunchOptions options) {
+  try {
+    {
+      Retired retired;
+      const std::lock_guard lock(mutex_);
+      require_loaded();
+      if (ordinary_stream_ != stream.stream() && current_->lowered().automatic_priorities)
+          [[unlikely]] {
+        yield_to(stream, retired);
+      }
+      Executable& executable = rival_ ? next_contestant(retired) : *current_;
+      if (options.log) [[unlikely]] {
+        log_launch(name_, *captured_, executable.mask());
+      }
+      const Recording& recording = captured_->recording();
+      const auto turn = recording.pool->take_turn(stream);
+      if (!recording.rng_states.empty()) append_positions(recording.rng_states, gather);
+      recording.side_streams.join(stream);
+      executable.launch({gather.data(), gather.size()}, scatter, stream);
+      recording.side_streams.fork(stream);
+      ++counts_.launches;
+      counts_.last_launched_at = std::chrono::system_clock::now();
+      last_clock_ = executable.lowered().clock.get();
+    }
+    if (options.synchronize) [[unlikely]] {
+      check(cudaStreamSynchronize(stream), "finish its replay");
+    }
+  } catch (const PoolRetired&) {
+    throw;  // No failure: the wrapper knows it by its type, and runs the call another way.
+  } catch (...) {
+    rethrow(Errors::Counted);
+  }
+}
+
+Executable& Launcher::next_contestant(Retired& retired) {
+  if (Contest::is_decided(timing_of(*current_), timing_of(*rival_))) settle(retired);
+  return rival_ && contest_.next() == Contest::Form::Plain ? *rival_ : *current_;
+}
+
+void Launcher::settle(Retired& retired) {
+  if (!rival_) return;
+  if (Contest::winner(timing_of(*current_), timing_of(*rival_)) == Contest::Form::Plain) {
+    current_.swap(rival_);
+    plan_.overlap.reset();
+    counts_.optimizations = 0;
+  }
+  retired.push_back(std::move(rival_));
+}
+
+/// Node priorities override the launching stream's, so automatic ones would demote an urgent
+/// caller.
+void Launcher::yield_to(cudaStream_t stream, Retired& retired) {
+  int priority = 0;
+  check(cudaStreamGetPriority(stream, &priority), "read the stream's priority");
+  if (priority >= 0) {
+    ordinary_stream_ = stream;
+    return;
+  }
+  LaunchPlan plan = plan_;
+  plan.automatic_priorities = false;
+  replace(std::move(plan), retired);
+}
+
+std::shared_ptr<const CapturedGraph> Launcher::captured() {
+  const std::lock_guard lock(mutex_);
+  return captured_;
+}
+
+LaunchCounts Launcher::counts() {
+  const std::lock_guard lock(mutex_);
+  LaunchCounts counts = counts_;
+  counts.errors = errors_;
+  if (current_) {
+    counts.nodes = captured_->size();
+    counts.edges = static_cast<int64_t>(current_->lowered().edges.size());
+    counts.bytes = static_cast<int64_t>(captured_->pool()->bytes());
+  }
+  for (const auto& clock : clocks_) {
+    const ClockReading reading = clock->read();
+    counts.total_nanoseconds += reading.total;
+    if (reading.count > 0 && (counts.last_nanoseconds == 0 || clock.get() == last_clock_)) {
+      counts.last_nanoseconds = reading.last;
+    }
+  }
+  return counts;
+}
+
+void Launcher::rethrow(Errors errors) {
+  if (errors == Errors::Counted) count_error();
+  const std::string prefix = "graph " + in_quotes(name_) + ": ";
+  try {
+    throw;
+  } catch (const CaptureError& error) {
+    throw CaptureError(prefix + error.what());
+  } catch (const GraphError& error) {
+    throw GraphError(prefix + error.what());
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(prefix + error.what());
+  }
+}
+
+void Launcher::require_loaded() const {
+  if (!loaded()) [[unlikely]] {
+    throw GraphError("it holds no capture. Capture it first, or again after a reset.");
+  }
+}
+
+std::shared_ptr<const Clock> Launcher::new_clock() {
+  return clocks_.emplace_back(std::make_shared<const Clock>(device_));
+}
+
+Executable::Pointer Launcher::instantiate(const LaunchPlan& plan,
+                                          std::shared_ptr<const Clock> clock,
+                                          const std::vector<bool>& enabled) {
+  auto executable =
+      Executable::make(lower(*captured_, plan, std::move(clock)), captured_->pool(), enabled);
+  ++counts_.instantiations;
+  return executable;
+}
+
+void Launcher::replace(LaunchPlan plan, Retired& retired) {
+  auto executable = instantiate(plan, current_->lowered().clock, current_->mask());
+  retired.push_back(std::exchange(current_, std::move(executable)));
+  plan_ = std::move(plan);
+}
+
+void Launcher::load(std::shared_ptr<const CapturedGraph> captured,
+                    std::vector<NodeAttribute> attributes, std::shared_ptr<const Overlap> overlap,
+                    const std::vector<bool>& enabled) {
+  Executable::Pointer executable;
+  const std::lock_guard lock(mutex_);
+  LaunchPlan plan{.overlap = std::move(overlap),
+                  .automatic_priorities = plan_.automatic_priorities,
+                  .attributes = std::move(attributes)};
+  const auto lowered = lower(*captured, plan, clocks_.empty() ? new_clock() : clocks_.back());
+  if (current_ && current_->try_update(lowered, captured->pool(), enabled)) {
+    ++counts_.updates;
+  } else {
+    executable = Executable::make(lowered, captured->pool(), enabled);
+    ++counts_.instantiations;
+    current_.swap(executable);
+  }
+  if (plan.overlap && !plan_.overlap) ++counts_.optimizations;
+  captured_.swap(captured);
+  plan_ = std::move(plan);
+  loaded_ = true;
+}
+
+void Launcher::load_for_contest(std::shared_ptr<const CapturedGraph> captured, LaunchPlan plan) {
+  const std::vector<bool> all(captured->size(), true);
+  const std::lock_guard lock(mutex_);
+  captured_ = std::move(captured);
+  if (plan.overlap && !plan.overlap->scrambled) {
+    LaunchPlan plain = plan;
+    plain.overlap.reset();
+    rival_ = instantiate(plain, new_clock(), all);
+  }
+  current_ = instantiate(plan, new_clock(), all);
+  counts_.optimizations = plan.overlap ? 1 : 0;
+  plan_ = std::move(plan);
+  loaded_ = true;
+}
+
+void Launcher::copy_from(Launcher& original) {
+  Retired retired;
+  const std::scoped_lock lock(mutex_, original.mutex_);
+  original.settle(retired);
+  captured_ = original.captured_;
+  plan_ = original.plan_;
+  current_ = instantiate(plan_, new_clock(), original.current_->mask());
+  loaded_ = true;
+}
+
+// The clocks stay, since launches may still be in flight and their times count.
+void Launcher::unload() {
+  std::shared_ptr<const CapturedGraph> captured;
+  Retired retired;
+  const std::lock_guard lock(mutex_);
+  loaded_ = false;
+  retired.push_back(std::move(current_));
+  retired.push_back(std::move(rival_));
+  captured = std::move(captured_);
+  plan_ = {};
+}
+
+void Launcher::set_enabled(std::span<const uint32_t> nodes, bool enabled) {
+  Retired retired;
+  const std::lock_guard lock(mutex_);
+  const auto changes = [&](uint32_t node) { return current_->mask()[node] != enabled; };
+  if (rival_ && std::ranges::any_of(nodes, changes)) settle(retired);
+  current_->set_enabled(nodes, enabled);
+}
+
+void Launcher::set_attributes(std::vector<NodeAttribute> attributes) {
+  Retired retired;
+  const std::lock_guard lock(mutex_);
+  settle(retired);
+  LaunchPlan plan = plan_;
+  plan.attributes = std::move(attributes);
+  replace(std::move(plan), retired);
+}
+
+bool Launcher::optimize() {
+  Retired retired;
+  const std::lock_guard lock(mutex_);
+  settle(retired);
+  if (plan_.overlap) return false;
+  LaunchPlan plan = plan_;
+  plan.overlap = plan_overlap(*captured_);
+  if (!plan.overlap) return false;
+  replace(std::move(plan), retired);
+  ++counts_.optimizations;
+  return true;
+}
+
+void Launcher::end_contest() {
+  Retired retired;
+  const std::lock_guard lock(mutex_);
+  settle(retired);
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,182 @@
+#include "cache_policy.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace cudagraph_ext::detail {
+namespace {
+
+constexpr int kMaxIdleObservations = 4;
+constexpr int kObservationDebt = 8;  ///< In replays.
+constexpr int kMaxDebt = 12 * kObservationDebt;
+/// Calls until a refused signature is tried again, if no guard would tell when that is worthwhile.
+constexpr int64_t kFirstRetry = 16;
+/// The same with such guards, and for a segment: a model may have hundreds.
+constexpr int64_t kFirstRareRetry = 256;
+constexpr int64_t kMaxCountedWarmup = 16;  ///< Use counts fade, so an entry counts the rest.
+constexpr int64_t kCrowd = 64;
+constexpr int64_t kUsesInCrowd = 3;
+constexpr size_t kMaxPairs = 32;
+/// After this many new signatures in a row, a shape group is examined without waiting for a repeat.
+constexpr int kProbeStreak = 5;
+constexpr uint32_t kProbes = 2;
+constexpr int64_t kCloselyWatchedCalls = 32;
+constexpr int64_t kCallsPerRest = 8;
+constexpr int64_t kLongestRest = 64;
+/// A segment in which nothing could be replayed is left alone for this many of the wrapper's calls.
+constexpr int64_t kSegmentRest = 64;
+/// Listing the segments takes longer than replaying a small one, so a list serves this many calls.
+/// An outdated list costs speed alone: a new child runs eagerly, and nobody calls an old one.
+constexpr int64_t kListingInterval = 16;
+
+/// Looking for a chance to replay more costs a small model several percent. So a signature that
+/// has fallen back for so many calls makes this many more before the next look.
+int64_t calls_between_looks(int64_t fallback_calls) {
+  if (fallback_calls < kCloselyWatchedCalls) return 0;
+  return std::min(fallback_calls / kCallsPerRest, kLongestRest);
+}
+
+Action warm_up(PolicyState& state) {
+  return std::exchange(state.callable.monitored, true) ? Action::RunEagerly : Action::Monitor;
+}
+
+/// A growing cache gives every call new shapes, so some of them are tried without a repeat.
+Action without_a_place(PolicyState& state) {
+  const int streak = state.group.novel_streak;
+  const bool probes = !state.limits.strict && !state.group.captured && streak >= kProbeStreak &&
+                      streak < kProbeStreak + static_cast<int>(kProbes);
+  return probes ? Action::Observe : warm_up(state);
+}
+
+Action on(PolicyState& state, const event::Uncached& call) {
+  const Limits& limits = state.limits;
+  ShapeGroupHistory& group = state.group;
+  const bool novel = call.uses == 1;
+  group.novel_streak = novel ? std::min(group.novel_streak + 1, 2 * kProbeStreak) : 0;
+  // Once some of a group have been refused, the rest go to their segments, unless one is used
+  // enough to deserve a try of its own.
+  if (!limits.strict && !group.captured && group.refusals >= kProbes &&
+      call.uses <= 1U << std::min(2 * group.refusals, 16U)) {
+    return Action::RunSegments;
+  }
+  state.callable.signatures_met += novel ? 1 : 0;
+  if (!limits.may_capture) return Action::RunEagerly;
+  // Among far more signatures than there are places, some come twice by mere chance.
+  const bool crowded = state.callable.signatures_met > std::max(kCrowd, 2 * limits.max_graphs);
+  const int64_t due = std::min(limits.warmup, kMaxCountedWarmup) + (crowded ? kUsesInCrowd : 0);
+  return call.uses >= due ? Action::Admit : without_a_place(state);
+}
+
+Action on(PolicyState& state, const event::Admitted& call) {
+  state.signature.value().eager_calls = call.uses - 1;
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::NoPlace&) { return without_a_place(state); }
+
+/// Nothing once the fallback has ended.
+std::optional<Action> under_fallback(PolicyState& state, const event::Missed& call) {
+  SignatureHistory& signature = state.signature.value();
+  const bool begins = !call.guards_changed.has_value();
+  if (begins) ++signature.fallback_calls;
+  if (begins && signature.rest > 0) {
+    --signature.rest;
+    return Action::RunEagerly;
+  }
+  if (!state.limits.may_capture || signature.fallback == FallbackKind::TooSmall)
+    return Action::FallBack;
+  if (begins && signature.guarded && signature.fallback_calls >= signature.next_check) {
+    signature.next_check = signature.fallback_calls + calls_between_looks(signature.fallback_calls);
+    return Action::CheckGuards;
+  }
+  const bool due = signature.fallback_calls > signature.calls_until_retry;
+  const bool hopeful = call.guards_changed.value_or(false) && signature.debt < kMaxDebt / 2;
+  if (!due && !hopeful) return Action::FallBack;
+  signature.fallback = FallbackKind::None;
+  signature.idle_observations = std::min(signature.idle_observations, kMaxIdleObservations - 2);
+  signature.debt = std::min(signature.debt, kMaxDebt - 2 * kObservationDebt);
+  return std::nullopt;
+}
+
+Action on(PolicyState& state, const event::Missed& call) {
+  using Observation = event::Missed::Observation;
+  SignatureHistory& signature = state.signature.value();
+  if (signature.fallback != FallbackKind::None) {
+    if (const auto action = under_fallback(state, call)) return *action;
+  }
+  if (!state.limits.may_capture) return Action::RunEagerly;
+  if (call.observation == Observation::TapeUnfit) return Action::ExplainTape;
+  if (call.observation == Observation::Capturable) {
+    return call.busy_pairs < kMaxPairs ? Action::Capture : Action::RunEagerly;
+  }
+  const int64_t earlier = signature.eager_calls++;
+  if (earlier + 1 < state.limits.warmup) return warm_up(state);
+  if (signature.idle_observations >= kMaxIdleObservations || signature.debt >= kMaxDebt)
+    return Action::GiveUp;
+  return earlier > 0 ? Action::Observe : Action::ObserveFirst;
+}
+
+Action on(PolicyState& state, const event::Observed& call) {
+  state.callable.monitored = true;
+  if (state.signature && !call.warming_up) {
+    ++state.signature->idle_observations;
+    state.signature->debt += kObservationDebt;
+  }
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::Refused& refusal) {
+  if (refusal.kind == FallbackKind::Segments) ++state.group.refusals;
+  state.callable.too_small |= refusal.kind == FallbackKind::TooSmall && !state.callable.replayed;
+  if (!state.signature) return Action::None;
+  SignatureHistory& signature = *state.signature;
+  signature.fallback = refusal.kind;
+  signature.guarded = refusal.guarded;
+  signature.fallback_calls = signature.rest = signature.next_check = 0;
+  const int64_t first = state.limits.is_segment || refusal.guarded ? kFirstRareRetry : kFirstRetry;
+  signature.calls_until_retry = first << std::min(2 * signature.fallbacks++, 16);
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::Captured&) {
+  state.signature.value().eager_calls = 0;
+  state.group.captured = state.callable.replayed = true;
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::Replayed&) {
+  SignatureHistory& signature = state.signature.value();
+  signature.idle_observations = 0;
+  signature.debt = std::max(0, signature.debt - 1);
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::Splitting& call) {
+  if (call.now < state.callable.next_listing) return Action::None;
+  state.callable.next_listing = call.now + kListingInterval;
+  return Action::ListSegments;
+}
+
+Action on(PolicyState& state, const event::Split& call) {
+  state.callable.rests_until = call.worthwhile ? 0 : call.now + kSegmentRest;
+  // A segment rests by being left alone. The target has no parent to do that.
+  if (!call.worthwhile && !state.limits.is_segment && state.signature) {
+    state.signature->rest = calls_between_looks(state.signature->fallback_calls);
+  }
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::Offered& offer) {
+  const CallableHistory& segment = state.callable;
+  const bool rests = offer.now < segment.rests_until && !segment.replayed;
+  return rests || segment.too_small ? Action::None : Action::Intercept;
+}
+
+}  // namespace
+
+Transition next(PolicyState state, const Event& event) {
+  const Action action = std::visit([&](const auto& it) { return on(state, it); }, event);
+  return {state, action};
+}
+
+}  // namespace cudagraph_ext::detail
