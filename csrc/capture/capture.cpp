@@ -148,7 +148,7 @@ class Capture::State : public Probe {
     }
     const c10::cuda::CUDAStream current = current_stream();
     if (phase_ != Phase::Recording) return;
-    op.own.first_node = op.own.end_node = count_nodes(Streams::Current);
+    if (op.counts_nodes()) op.own.first_node = op.own.end_node = count_nodes(Streams::Current);
     if (is_astray(current)) return;
     if (current != stream_) {
       side_streams_.add(current);
@@ -178,7 +178,7 @@ class Capture::State : public Probe {
     generators_->after(op);
     if (is_astray(current)) return;
     Instruction& record = op.own;
-    record.end_node = count_nodes(Streams::Current);
+    if (op.counts_nodes()) record.end_node = count_nodes(Streams::Current);
     if (op.is_outermost) {
       // These may have left their nodes on a stream of their own.
       if (op.facts.collective || (op.facts.foreign && record.end_node == record.first_node)) {

@@ -59,6 +59,8 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
   facts.foreign = !aten && !facts.collective &&
                   !starts_with_one_of(facts.name, {"inductor::", "prims::", "prim::"});
   facts.only_allocates = has_one_of(name, {"empty"});
+  const c10::AliasInfo* alias = facts.results == 1 ? schema.returns()[0].alias_info() : nullptr;
+  facts.delegates = facts.only_allocates || (aten && alias != nullptr && !alias->isWrite());
   facts.prefills = facts.only_allocates || name == "scalar_tensor";
   facts.draws = !aten || handle.hasTag(at::Tag::nondeterministic_seeded);
   facts.multiplies = is_one_of(name, {"mm", "bmm", "mv", "dot", "vdot", "addmm", "addmm_", "addmv",

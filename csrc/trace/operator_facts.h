@@ -32,7 +32,8 @@ struct OperatorFacts {
   bool foreign = false;     ///< An extension's: it may launch anything, on any stream.
   bool collective = false;
   bool only_allocates = false;
-  bool prefills = false;  ///< With deterministic algorithms it calls `fill_` on its new result.
+  bool delegates = false;  ///< It allocates or views, and launches only through other operators.
+  bool prefills = false;   ///< With deterministic algorithms it calls `fill_` on its new result.
   bool draws = false;
   bool multiplies = false;  ///< It may use the cuBLAS workspace.
   bool reads_to_host = false;

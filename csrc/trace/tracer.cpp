@@ -195,7 +195,7 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     trace_.foreign |= facts.foreign;
   }
   if (probe_ == nullptr) return;
-  record_operands(context, event);
+  if (outermost || !facts.delegates) record_operands(context, event);
   probe_->before({facts, event, context.record, record, outermost, context.uploads_constant});
 }
 

@@ -24,6 +24,9 @@ struct RunningOperator {
   Instruction& outermost;
   bool is_outermost;
   bool uploads_constant;  ///< It copies to the GPU what every replay would copy.
+
+  /// Most inner operators only take views, and are not worth asking CUDA about.
+  [[nodiscard]] bool counts_nodes() const { return is_outermost || !facts.delegates; }
 };
 
 /// A capture's side of the trace. It is called on the thread that runs the operator.

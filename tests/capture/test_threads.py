@@ -99,7 +99,10 @@ def test_four_threads_capture_their_own_wrappers_of_one_model():
     def program(wrap):
         model = TwoBlocks()
         wrappers = [wrap(model) for _ in range(4)]
-        return on_four_streams(lambda i, x: wrappers[i](x), [batches(60) for _ in range(4)])
+        with wrap.replaying():
+            at_once = on_four_streams(lambda i, x: wrappers[i](x), [batches(60) for _ in range(4)])
+        # A thread may have made all its calls while the others had the turn to capture.
+        return at_once, [fast(x) for fast in wrappers for x in batches(2)]
 
     compare(program)
 

@@ -107,7 +107,9 @@ def test_a_child_that_is_never_called_does_not_keep_the_wrapper_looking(monkeypa
             return self.used(x)
 
     looks, intercept = [], TargetInfo.intercept
-    monkeypatch.setattr(TargetInfo, "intercept", lambda info: looks.append(info) or intercept(info))
+    monkeypatch.setattr(
+        TargetInfo, "intercept", lambda *given: looks.append(given) or intercept(*given)
+    )
 
     def program(wrap):
         fast = wrap(Model())
