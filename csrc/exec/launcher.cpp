@@ -163,6 +163,7 @@ void Launcher::load(std::shared_ptr<const CapturedGraph> captured,
   }
   if (plan.overlap && !plan_.overlap) ++counts_.optimizations;
   captured_.swap(captured);
+  gains_nothing_ = false;
   plan_ = std::move(plan);
   loaded_ = true;
 }
@@ -225,10 +226,11 @@ bool Launcher::optimize() {
   Retired retired;
   const std::lock_guard lock(mutex_);
   settle(retired);
-  if (plan_.overlap) return false;
+  if (plan_.overlap || gains_nothing_) return false;
   LaunchPlan plan = plan_;
   plan.overlap = plan_overlap(*captured_);
-  if (!plan.overlap) return false;
+  gains_nothing_ = !plan.overlap;
+  if (gains_nothing_) return false;
   replace(std::move(plan), retired);
   ++counts_.optimizations;
   return true;

@@ -102,7 +102,8 @@ class Launcher {
 
   std::mutex mutex_;
   std::shared_ptr<const CapturedGraph> captured_;
-  LaunchPlan plan_;  ///< Of `current_`.
+  bool gains_nothing_ = false;  ///< The passes have found no overlap in `captured_`.
+  LaunchPlan plan_;             ///< Of `current_`.
   Executable::Pointer current_;
   Executable::Pointer rival_;  ///< The plain form, during a contest with an overlapped `current_`.
   Contest contest_;

@@ -47,12 +47,14 @@ void survey_kernel(cudaGraphNode_t node, cudaGraphNode_t twin, int priority, Sur
 /// A copy's or a fill's addresses are exact. A kernel could find some in device memory, so only
 /// those of batch norm, which are known not to, are read. Only an instruction's first nodes matter.
 void survey_addresses(const CapturedGraph& captured, const Instruction& op, Program& program) {
+  constexpr uint32_t kLongestPrologue = 16;
+  const uint32_t end = std::min(op.end_node, op.first_node + kLongestPrologue + 1);
   const bool reads_kernels = op.name.find("batch_norm") != std::string::npos;
   const auto is_listed = [&](uintptr_t at) {
     return std::ranges::any_of(op.accesses,
                                [&](const Access& it) { return it.begin <= at && at < it.end; });
   };
-  for (uint32_t i = op.first_node; op.understood && i + 1 < op.end_node; ++i) {
+  for (uint32_t i = op.first_node; op.understood && i + 1 < end; ++i) {
     if (captured.is_kernel(i) && !reads_kernels) return;
     const auto addresses = addresses_in(captured.recording().nodes[i]);
     if (!addresses) return;

@@ -20,7 +20,7 @@ class Catalog {
   /// Its last owner disposes of the recording, which may block: hold no lock.
   explicit Catalog(std::shared_ptr<const CapturedGraph> graph,
                    std::shared_ptr<StaticTensors> static_tensors = nullptr)
-      : graph_(std::move(graph)), static_tensors_(std::move(static_tensors)) {}
+      : static_tensors_(std::move(static_tensors)), graph_(std::move(graph)) {}
 
   [[nodiscard]] const CapturedGraph& graph() const { return *graph_; }
   [[nodiscard]] const std::shared_ptr<const CapturedGraph>& shared_graph() const { return graph_; }
@@ -42,8 +42,8 @@ class Catalog {
   std::vector<uint32_t> match(const NodeFilter& filter) const;
   std::vector<uint32_t> match(const NodeIdentity& identity) const;
 
-  std::shared_ptr<const CapturedGraph> graph_;
   std::shared_ptr<StaticTensors> static_tensors_;
+  std::shared_ptr<const CapturedGraph> graph_;  ///< Goes first, and waits for its launches.
 
   mutable std::mutex mutex_;
   mutable std::vector<NodeLabels> labels_;

@@ -12,7 +12,7 @@ namespace {
 
 using Kind = Outline::Kind;
 
-/// What `_containers.classify` says of a type.
+/// What `_guards.containers.classify` says of a type.
 enum class Nature : uint8_t { Value, Container, Object, Singleton };
 
 Nature nature_of(PyObject* value) {
