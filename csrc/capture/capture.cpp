@@ -1,6 +1,5 @@
 #include "capture.h"
 
-#include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -47,14 +46,14 @@ class Capture::State : public Probe {
   void begin(Monitor* monitor) {
     if (is_capturing(caller_) || is_capturing(stream_)) throw CaptureError(kNestedCapture);
     check(cudaStreamGetPriority(stream_, &priority_), "read a stream's priority");
-    generators_.emplace(*torch_graph_, stream_.device_index());
+    generators_ = CaptureGenerators::make(*torch_graph_, stream_.device_index());
     wait_for(stream_, caller_);
     stream_guard_.emplace(stream_);
     generators_->begin([&] {
       torch_graph_->capture_begin(settings_.pool->id(),
                                   static_cast<cudaStreamCaptureMode>(settings_.mode));
+      phase_ = Phase::Recording;  // From here on, a failure must end the capture.
     });
-    phase_ = Phase::Recording;
     auto status = cudaStreamCaptureStatusNone;
     check(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "inspect a capture");
     tracing_.emplace(monitor, this, settings_.casts);
@@ -88,7 +87,8 @@ class Capture::State : public Probe {
     if (const auto count = node_count(Streams::All)) tracer().claim_nodes(*count);
     const std::lock_guard lock(mutex_);
     tracing_->stop();
-    Recording recording = end();
+    const auto& instructions = tracer().trace().instructions;
+    Recording recording = end(!std::ranges::all_of(instructions, &Instruction::understood));
     phase_ = Phase::Finished;
     recording.nodes = log_.nodes();
     recording.program = tracer().take_program();
@@ -103,7 +103,7 @@ class Capture::State : public Probe {
     try {
       const at::DisableRecordFunctionGuard unobserved;
       const c10::cuda::CUDAStreamGuard guard(stream_);
-      launch(end());
+      launch(end(true));
       phase_ = Phase::Left;
       turn_.open_gates();
     } catch (const std::exception&) {
@@ -247,7 +247,7 @@ class Capture::State : public Probe {
   }
 
   /// Ends a valid capture. On failure the capture is still torch's to end; see `abandon`.
-  Recording end() {
+  Recording end(bool opaque) {
     const c10::cuda::CUDAStreamGuard guard(stream_);
     if (phase_ != Phase::Recording || !is_valid()) throw CaptureError(invalidated());
     Recording recording;
@@ -258,7 +258,7 @@ class Capture::State : public Probe {
       side_streams_.join_captured(stream_);
       recording.side_streams = side_streams_;
     }
-    recording.rng_states = generators_->finish();
+    recording.rng_states = generators_->finish(opaque);
     release_memory();
     phase_ = Phase::Spoiled;
     try {
@@ -332,8 +332,8 @@ class Capture::State : public Probe {
   c10::cuda::CUDAStream caller_;
   c10::cuda::CUDAStream stream_;
   std::optional<c10::cuda::CUDAStreamGuard> stream_guard_;
-  std::shared_ptr<at::cuda::CUDAGraph> torch_graph_ = std::make_shared<at::cuda::CUDAGraph>(true);
-  std::optional<CaptureGenerators> generators_;
+  std::shared_ptr<compat::TorchGraph> torch_graph_ = std::make_shared<compat::TorchGraph>();
+  std::unique_ptr<CaptureGenerators> generators_;
   std::optional<Tracing> tracing_;
   std::optional<Workspaces> workspaces_;
   std::optional<DelayedFree> delayed_free_;
@@ -368,7 +368,7 @@ bool blames_capture(std::string_view error) {
   const std::string_view line = error.substr(0, error.find('\n'));
   return std::ranges::any_of(
       std::array{"stream is capturing", "graph capture", "stream capture", "capture mode",
-                 "previous error during capture", "uncaptured work"},
+                 "previous error during capture", "uncaptured work", "the capturing graph"},
       [&](const char* phrase) { return line.find(phrase) != std::string_view::npos; });
 }
 

@@ -2,144 +2,98 @@
 
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <c10/cuda/CUDAStream.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
-#include "../compat/versions.h"
+#include "../driver/error.h"
 #include "../driver/streams.h"
+#include "lent_generators.h"
 
 namespace cudagraph_ext::detail {
 namespace {
 
-/// A state must be registered before the capture begins, when nobody knows who will draw.
-constexpr size_t kMaxGenerators = 8;
-constexpr bool kLends = compat::kRegistersGenerators<at::cuda::CUDAGraph, at::Generator>;
+/// Reads the state that torch keeps for each generator in this capture. On a capturing stream, a
+/// generator's offset counts from the start of the graph.
+class TorchGenerators : public CaptureGenerators {
+ public:
+  TorchGenerators(compat::TorchGraph& graph, c10::DeviceIndex device)
+      : graph_(graph), device_(device) {
+    graph_.reserve_generator_states();
+  }
 
-bool capturing() { return is_capturing(c10::cuda::getCurrentCUDAStream()); }
+  void begin(c10::function_ref<void()> capture_begin) override {
+    capture_begin();
+    admit(at::cuda::detail::getDefaultCUDAGenerator(device_));
+  }
 
-/// Another thread's operator that may draw.
-struct GateHold : at::ObserverContext {
-  static inline thread_local bool inside = false;
-  GateHold() { inside = true; }
-  ~GateHold() override { inside = false; }
-  std::shared_lock<std::shared_mutex> lock{generator_gate()};
+  void before(const RunningOperator& op) override {
+    const at::Generator generator = generator_of(op);
+    if (generator.defined() && capturing()) admit(generator);
+  }
+
+  // The offset may be set back before the end, as by checkpointing.
+  void after(const RunningOperator& op) override {
+    if (op.facts.draws && capturing()) read_offsets();
+  }
+
+  RngStates finish(bool opaque) override {
+    if (graph_.generator_count() > slots_.size()) {
+      throw CaptureError(
+          "a generator was used that no operator was given, so every replay would draw the same "
+          "numbers from it");
+    }
+    read_offsets();
+    RngStates rng_states;
+    for (const Slot& slot : slots_) {
+      if (slot.drew || opaque) rng_states.push_back(slot.rng);
+    }
+    return rng_states;
+  }
+
+ private:
+  struct Slot {
+    RngState rng;
+    bool drew = false;
+  };
+
+  void admit(const at::Generator& generator) {
+    const Allocations::Unheard unheard;
+    graph_.admit(generator);
+    const at::PhiloxCudaState words = impl_of(generator).philox_cuda_state(0);
+    // Two generators may share one state.
+    const auto same = [&](const Slot& slot) { return slot.rng.seed == words.seed_.ptr; };
+    if (std::ranges::none_of(slots_, same)) {
+      slots_.push_back({{generator, words.seed_.ptr, words.offset_.ptr}});
+    }
+  }
+
+  void read_offsets() {
+    for (Slot& slot : slots_) {
+      slot.rng.increment = impl_of(slot.rng.generator).philox_offset_per_thread();
+      slot.drew |= slot.rng.increment > 0;
+    }
+  }
+
+  compat::TorchGraph& graph_;
+  c10::DeviceIndex device_;
+  std::vector<Slot> slots_;
 };
-
-std::unique_ptr<at::ObserverContext> wait_at_gate(const at::RecordFunction& event) {
-  const OperatorFacts* facts = facts_of(event);
-  const bool draws = facts != nullptr && facts->draws && facts->understood;
-  if (!draws || GateHold::inside || capturing()) return nullptr;
-  return std::make_unique<GateHold>();
-}
 
 }  // namespace
 
-CaptureGenerators::CaptureGenerators(at::cuda::CUDAGraph& graph, c10::DeviceIndex device)
-    : slots_(kMaxGenerators), gate_(generator_gate(), std::defer_lock) {
-  slots_[0].rng.generator = at::cuda::detail::getDefaultCUDAGenerator(device);
-  if (!kLends) return;
-  for (Slot& slot : slots_) {
-    slot.own = at::cuda::detail::createCUDAGenerator(device);
-    compat::register_generator(graph, slot.own);
-  }
-  other_threads_ = at::addGlobalCallback(
-      at::RecordFunctionCallback(wait_at_gate).scopes({at::RecordScope::FUNCTION}));
+std::unique_ptr<CaptureGenerators> CaptureGenerators::make(compat::TorchGraph& graph,
+                                                           c10::DeviceIndex device) {
+  if (compat::kGraphsShareGeneratorState) return std::make_unique<LentGenerators>(graph, device);
+  return std::make_unique<TorchGenerators>(graph, device);
 }
 
-CaptureGenerators::~CaptureGenerators() {
-  for (Slot& slot : slots_) {
-    if (slot.real_state) slot.rng.generator.graphsafe_set_state(*slot.real_state);
-  }
-  if (kLends) at::removeCallback(other_threads_);
+at::Generator CaptureGenerators::generator_of(const RunningOperator& op) {
+  if (op.facts.generator_argument < 0) return {};
+  const c10::IValue& argument = arguments_of(op.facts, op.event)[op.facts.generator_argument];
+  const at::Generator generator = argument.isGenerator() ? argument.toGenerator() : at::Generator();
+  return generator.defined() && generator.device().is_cuda() ? generator : at::Generator();
 }
 
-void CaptureGenerators::begin(c10::function_ref<void()> capture_begin) {
-  if (!kLends) return capture_begin();
-  at::Generator& generator = slots_[0].rng.generator;
-  {
-    // Its own operators must not stop at the gate that it holds.
-    const at::DisableRecordFunctionGuard unobserved;
-    const std::lock_guard gate(generator_gate());
-    const at::Generator real_state = generator.graphsafe_get_state();
-    generator.graphsafe_set_state(slots_[0].own);
-    const auto restore = c10::make_scope_exit([&] { generator.graphsafe_set_state(real_state); });
-    capture_begin();
-  }
-  impl_of(generator).set_philox_offset_per_thread(0);
-}
-
-// On a capturing stream a generator's offset counts from the start of the graph. It is carried
-// between the two states so that checkpointing can save and restore it.
-void CaptureGenerators::lend(Slot& slot) {
-  at::CUDAGeneratorImpl& impl = impl_of(slot.rng.generator);
-  slot.offset_when_lent = impl.philox_offset_per_thread();
-  if (!kLends) return;
-  slot.real_state = slot.rng.generator.graphsafe_get_state();
-  slot.rng.generator.graphsafe_set_state(slot.own);
-  impl.set_philox_offset_per_thread(slot.offset_when_lent);
-}
-
-void CaptureGenerators::take_back(Slot& slot) {
-  if (!slot.rng.generator.defined() || (kLends && !slot.real_state)) return;
-  at::CUDAGeneratorImpl& impl = impl_of(slot.rng.generator);
-  const bool in_capture = capturing();
-  const uint64_t offset = in_capture ? impl.philox_offset_per_thread() : 0;
-  if (in_capture && offset != slot.offset_when_lent && !slot.drew) {
-    const at::PhiloxCudaState words = impl.philox_cuda_state(0);
-    slot.rng.seed = words.seed_.ptr;
-    slot.rng.offset = words.offset_.ptr;
-    slot.drew = true;
-  }
-  if (!kLends) return;
-  slot.rng.generator.graphsafe_set_state(*std::exchange(slot.real_state, std::nullopt));
-  if (in_capture) impl.set_philox_offset_per_thread(offset);
-}
-
-void CaptureGenerators::before(const RunningOperator& op) {
-  if (!op.facts.draws || !capturing()) return;
-  if (borrower_ == nullptr) {
-    gate_.lock();
-    borrower_ = &op.event;
-    lend(slots_[0]);
-  }
-  if (op.facts.generator_argument < 0) return;
-  const auto arguments = arguments_of(op.facts, op.event);
-  const c10::IValue& argument = arguments[op.facts.generator_argument];
-  if (!argument.isGenerator()) return;
-  const at::Generator generator = argument.toGenerator();
-  if (!generator.defined() || !generator.device().is_cuda()) return;
-  const auto slot = std::ranges::find_if(slots_, [&](const Slot& candidate) {
-    return !candidate.rng.generator.defined() || candidate.rng.generator == generator;
-  });
-  // With no slot left, torch refuses to draw from a generator that is not registered.
-  if (slot == slots_.end() || slot->real_state) return;
-  if (!slot->rng.generator.defined()) {
-    slot->rng.generator = generator;
-    impl_of(generator).set_philox_offset_per_thread(0);
-  }
-  lend(*slot);
-}
-
-void CaptureGenerators::after(const RunningOperator& op) {
-  if (borrower_ == &op.event) end_loan();
-}
-
-void CaptureGenerators::end_loan() {
-  if (std::exchange(borrower_, nullptr) == nullptr) return;
-  for (Slot& slot : slots_) take_back(slot);
-  gate_.unlock();
-}
-
-RngStates CaptureGenerators::finish() {
-  end_loan();
-  RngStates rng_states;
-  for (Slot& slot : slots_) {
-    if (!slot.drew) continue;
-    slot.rng.increment = impl_of(slot.rng.generator).philox_offset_per_thread();
-    rng_states.push_back(slot.rng);
-  }
-  return rng_states;
-}
+bool CaptureGenerators::capturing() { return is_capturing(c10::cuda::getCurrentCUDAStream()); }
 
 }  // namespace cudagraph_ext::detail

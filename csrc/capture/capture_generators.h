@@ -1,51 +1,35 @@
 #pragma once
 
-#include <ATen/cuda/CUDAGraph.h>
 #include <c10/util/FunctionRef.h>
 
-#include <optional>
-#include <shared_mutex>
-#include <vector>
+#include <memory>
 
+#include "../compat/torch_graph.h"
 #include "../trace/tracer.h"
 #include "rng_state.h"
 
 namespace cudagraph_ext::detail {
 
-/// Gives a capture generator states of its own. Each is lent to the real generator only while an
-/// operator that may draw is recorded, and other threads' draws wait for that long; at all other
-/// times they, and `get_rng_state`, see the real state.
+/// Finds the generators that a capture draws from, each with a state that is the graph's own.
 class CaptureGenerators {
  public:
-  CaptureGenerators(at::cuda::CUDAGraph& graph, c10::DeviceIndex device);
-  ~CaptureGenerators();
-  CaptureGenerators(const CaptureGenerators&) = delete;
-  CaptureGenerators& operator=(const CaptureGenerators&) = delete;
+  /// The kind that this torch needs. Call it on the caller's stream.
+  static std::unique_ptr<CaptureGenerators> make(compat::TorchGraph& graph,
+                                                 c10::DeviceIndex device);
+  virtual ~CaptureGenerators() = default;
 
-  /// Runs `capture_begin`, which would otherwise claim the default generator's real state.
-  void begin(c10::function_ref<void()> capture_begin);
-  void before(const RunningOperator& op);
-  void after(const RunningOperator& op);
-  /// Gives back what is lent. The current stream must still be capturing.
-  [[nodiscard]] RngStates finish();
+  /// Runs `capture_begin`.
+  virtual void begin(c10::function_ref<void()> capture_begin) = 0;
+  virtual void before(const RunningOperator& op) = 0;
+  virtual void after(const RunningOperator& op) = 0;
+  /// The current stream must still be capturing. `opaque` says that there may be kernels which no
+  /// known operator launched. Throws CaptureError if the graph could repeat its random numbers.
+  [[nodiscard]] virtual RngStates finish(bool opaque) = 0;
 
- private:
-  struct Slot {
-    at::Generator own;
-    RngState rng;
-    std::optional<at::Generator> real_state;  ///< While `own` is lent.
-    uint64_t offset_when_lent = 0;
-    bool drew = false;
-  };
-
-  void lend(Slot& slot);
-  void take_back(Slot& slot);
-  void end_loan();
-
-  std::vector<Slot> slots_;
-  std::unique_lock<std::shared_mutex> gate_;
-  const at::RecordFunction* borrower_ = nullptr;
-  at::CallbackHandle other_threads_ = 0;
+ protected:
+  /// The CUDA generator that an operator is given, or an undefined one.
+  static at::Generator generator_of(const RunningOperator& op);
+  static bool capturing();
 };
 
 }  // namespace cudagraph_ext::detail

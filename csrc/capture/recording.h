@@ -18,7 +18,7 @@ namespace cudagraph_ext::detail {
 /// Its last owner hands it to `dispose`.
 struct Recording {
   std::shared_ptr<Pool> pool;
-  std::shared_ptr<void> torch_graph;  ///< Owns `graph`, a count on the pool, and `draws`' words.
+  std::shared_ptr<void> torch_graph;      ///< Owns `graph`, a count on the pool, and the RNG words.
   std::shared_ptr<const void> constants;  ///< The blocks that its uploads copy from.
   cudaGraph_t graph = nullptr;
   CaptureMode mode = CaptureMode::RELAXED;

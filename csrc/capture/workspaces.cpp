@@ -97,9 +97,21 @@ void Workspaces::before(const RunningOperator& op, cudaStream_t stream) {
   }
 }
 
+// The allocator hands the same block to the next product, which would then wait for this one.
+void Workspaces::forget_unused(Instruction& record, cudaStream_t stream) const {
+  std::erase_if(record.accesses, [&](const Access& access) {
+    const Extent block{access.begin, access.end};
+    return access.use == Use::Allocate && allocations_.find(block.begin).bytes() == 0 &&
+           (block.bytes() == at::cuda::getChosenWorkspaceSize() ||
+            block.bytes() == at::cuda::getCUDABlasLtWorkspaceSize()) &&
+           !is_used(block, stream, record.end_node - record.first_node);
+  });
+}
+
 void Workspaces::after(const RunningOperator& op, cudaStream_t stream) {
   Instruction& record = op.outermost;
   if (!op.is_outermost || record.accesses.empty()) return;
+  if (compat::kProductsAllocateWorkspaces && lent_) forget_unused(record, stream);
   bool used = false;
   for (size_t index = 0; index < kTables; ++index) {
     for (Entry& entry : extract(index, stream)) {

@@ -16,7 +16,8 @@ namespace cudagraph_ext::detail {
 
 /// Keeps a capture's cuBLAS workspaces in its own pool. Torch has one for each handle and stream,
 /// which `torch.compile` frees at will and which would chain all matrix products. Here torch's
-/// tables hold one only for the length of an operator, taken from a small ring.
+/// tables hold one only for the length of an operator, taken from a small ring. A product that
+/// allocates its own needs no ring.
 class Workspaces {
  public:
   /// Few products use a workspace at all, and more than two slots were measured to gain nothing.
@@ -47,6 +48,7 @@ class Workspaces {
 
   [[nodiscard]] Ordering ordering_of(const Instruction& record) const;
   [[nodiscard]] std::optional<size_t> choose(const Instruction& record, cudaStream_t stream);
+  void forget_unused(Instruction& record, cudaStream_t stream) const;
 
   size_t ring_;
   const Allocations& allocations_;

@@ -1,12 +1,13 @@
 #pragma once
 
-// All that differs between torch versions. These internals have no stable interface, so each
-// difference is detected from the headers rather than from a version number.
+// The small differences between releases of torch. Those of its graph are in torch_graph.h, and its
+// flags are listed in wrapper/modes.cpp.
 
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <c10/util/intrusive_ptr.h>
 #include <torch/csrc/autograd/edge.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/version.h>
 
 #include <cstddef>
 #include <memory>
@@ -14,7 +15,13 @@
 #include <type_traits>
 #include <utility>
 
+/// For `#if`: 212 is torch 2.12.
+#define CUDAGRAPH_EXT_TORCH (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR)
+
 namespace cudagraph_ext::detail::compat {
+
+/// Whether matrix products may allocate a workspace each, and leave torch's tables empty.
+constexpr bool kProductsAllocateWorkspaces = CUDAGRAPH_EXT_TORCH >= 215;
 
 /// The key under which the tracer follows a call to autograd's threads.
 template <class Kind = c10::DebugInfoKind>
@@ -56,20 +63,6 @@ auto make_node(Arguments&&... arguments) {
     return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
   } else {
     return std::make_shared<Node>(std::forward<Arguments>(arguments)...);
-  }
-}
-
-/// Whether all captures share a generator's device words, and must register it beforehand. Later
-/// versions give each capture its own words when it first draws.
-template <class TorchGraph, class Generator>
-constexpr bool kRegistersGenerators = requires(TorchGraph graph, Generator generator) {
-  graph.register_generator_state(generator);
-};
-
-template <class TorchGraph, class Generator>
-void register_generator(TorchGraph& graph, const Generator& generator) {
-  if constexpr (kRegistersGenerators<TorchGraph, Generator>) {
-    graph.register_generator_state(generator);
   }
 }
 

@@ -22,8 +22,12 @@ Listeners& listeners() {
 }
 
 thread_local std::vector<Extent> recent;
+thread_local int unheard_depth = 0;
 
 }  // namespace
+
+Allocations::Unheard::Unheard() { ++unheard_depth; }
+Allocations::Unheard::~Unheard() { --unheard_depth; }
 
 Allocations::Allocations(Allocations* (*current)(), BufferLog* log) : log_(log) {
   using c10::CachingDeviceAllocator::TraceEntry;
@@ -31,7 +35,7 @@ Allocations::Allocations(Allocations* (*current)(), BufferLog* log) : log_(log) 
   static std::once_flag attached;
   const auto track = [current](const TraceEntry& e) {
     if (listeners().count.load(std::memory_order_relaxed) == 0) return;
-    if (e.action_ == TraceEntry::ALLOC) {
+    if (e.action_ == TraceEntry::ALLOC && unheard_depth == 0) {
       if (Allocations* listener = current()) listener->add({e.addr_, e.addr_ + e.size_});
     } else if (e.action_ == TraceEntry::FREE_REQUESTED) {
       const std::lock_guard lock(listeners().mutex);

@@ -36,6 +36,15 @@ class Allocations {
   /// The blocks that this thread has allocated since it last asked.
   static std::vector<Extent> take_recent();
 
+  /// While it lives, what this thread allocates is no part of any call.
+  class Unheard {
+   public:
+    Unheard();
+    ~Unheard();
+    Unheard(const Unheard&) = delete;
+    Unheard& operator=(const Unheard&) = delete;
+  };
+
  private:
   void add(Extent block);
 

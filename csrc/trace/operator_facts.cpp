@@ -50,7 +50,9 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
     }
   }
   facts.results = schema.returns().size();
-  facts.ignored = facts.name.starts_with("cudagraph_ext::") || facts.name.starts_with("profiler::");
+  // The last only tell torch which of its own kernels to choose.
+  facts.ignored =
+      starts_with_one_of(facts.name, {"cudagraph_ext::", "profiler::", "_native_aot::"});
   facts.mutates = changes_data && std::ranges::any_of(schema.returns(), [](const auto& result) {
                     return result.alias_info() != nullptr && result.alias_info()->isWrite();
                   });

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "../compat/versions.h"
 #include "fingerprint.h"
@@ -17,6 +18,14 @@
 namespace cudagraph_ext::detail {
 
 namespace {
+
+/// Torch may dispatch an operator inside what a callback asks of it. That one is not the call's,
+/// and must not enter the callback again, which may be holding a lock.
+struct InCallback {
+  static inline thread_local bool now = false;
+  bool before = std::exchange(now, true);
+  ~InCallback() { now = before; }
+};
 
 Allocations* current_allocations() {
   Tracer* tracer = Tracer::current();
@@ -75,7 +84,8 @@ void Tracer::object(Reason reason, bool firm) {
 
 std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& event) {
   Tracer* tracer = current();
-  if (tracer == nullptr) return nullptr;
+  if (tracer == nullptr || InCallback::now) return nullptr;
+  const InCallback in_callback;
   const std::string_view name = event.name();
   if (event.scope() == at::RecordScope::BACKWARD_FUNCTION) {
     tracer->note_backward_node(event);
@@ -124,6 +134,7 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
 void Tracer::on_end(const at::RecordFunction& event, at::ObserverContext* opaque) {
   auto* context = static_cast<Context*>(opaque);
   if (context == nullptr) return;
+  const InCallback in_callback;
   Tracer& tracer = *context->tracer;
   if (context->facts == nullptr) {
     --Context::backward_depth;
