@@ -11,7 +11,12 @@ import torch
 
 from . import _C
 
-_WAITS = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
+_WAITS = (
+    "_cuda_synchronize",
+    "_cuda_emptyCache",
+    "_accelerator_synchronizeDevice",
+    "_accelerator_emptyCache",
+)
 
 
 def _between_captures(wait: Callable[..., None]) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/tunable/Tunable.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
@@ -11,6 +12,7 @@
 #include <bit>
 #include <utility>
 
+#include "../compat/versions.h"
 #include "../trace/weight_casts.h"
 
 namespace cudagraph_ext::detail {
@@ -100,45 +102,65 @@ constexpr Flag kDefaultDtype{
       c10::set_default_dtype(c10::scalarTypeToTypeMeta(static_cast<at::ScalarType>(value)));
     }};
 
-// python/native_roles.cpp lets a call read and set these, and no others.
-constexpr std::array kFlags{
-    kOfThread<c10::GradMode::is_enabled, c10::GradMode::set_enabled>,
-    Flag{[](Context&) { return c10::InferenceMode::is_enabled() ? 1 : 0; }},
-    Flag{[](Context&) { return torch::autograd::AnomalyMode::is_enabled() ? 1 : 0; }},
-    kAutocast<at::kCUDA>,
-    kAutocast<at::kCPU>,
-    kOfThread<autocast::is_autocast_cache_enabled, autocast::set_autocast_cache_enabled>,
-    Flag{[](Context&) { return casts_outlive_call() ? 1 : 0; }},
-    kDefaultDtype,
-    kDeterminism,
-    kOfContext<&Context::deterministicFillUninitializedMemory,
-               &Context::setDeterministicFillUninitializedMemory>,
-    kOfContext<&Context::userEnabledCuDNN, &Context::setUserEnabledCuDNN>,
-    kOfContext<&Context::benchmarkCuDNN, &Context::setBenchmarkCuDNN>,
-    kOfContext<&Context::benchmarkLimitCuDNN, &Context::setBenchmarkLimitCuDNN>,
-    kOfContext<&Context::deterministicCuDNN, &Context::setDeterministicCuDNN>,
-    kOfContext<&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn>,
-    kOfContext<&Context::userEnabledFlashSDP, &Context::setSDPUseFlash>,
-    kOfContext<&Context::userEnabledFA3SDP, &Context::setSDPUseFA3>,
-    kOfContext<&Context::userEnabledMemEfficientSDP, &Context::setSDPUseMemEfficient>,
-    kOfContext<&Context::userEnabledMathSDP, &Context::setSDPUseMath>,
-    kOfContext<&Context::userEnabledCuDNNSDP, &Context::setSDPUseCuDNN>,
-    kOfContext<&Context::userEnabledOverrideableSDP, &Context::setSDPUseOverrideable>,
-    kOfContext<&Context::allowFP16BF16ReductionMathSDP, &Context::setAllowFP16BF16ReductionMathSDP>,
-    kAttentionOrder,
-    kPrecision<at::Float32Backend::CUDA, at::Float32Op::MATMUL>,
-    kPrecision<at::Float32Backend::CUDA, at::Float32Op::CONV>,
-    kPrecision<at::Float32Backend::CUDA, at::Float32Op::RNN>,
-    kPrecision<at::Float32Backend::MKLDNN, at::Float32Op::MATMUL>,
-    kReduction<&Context::allowFP16ReductionCuBLAS, &Context::setAllowFP16ReductionCuBLAS>,
-    kReduction<&Context::allowBF16ReductionCuBLAS, &Context::setAllowBF16ReductionCuBLAS>,
-    kOfContext<&Context::allowFP16AccumulationCuBLAS, &Context::setAllowFP16AccumulationCuBLAS>,
-    kOfContext<&Context::blasPreferredBackend, &Context::setBlasPreferredBackend>,
-    kOfContext<&Context::linalgPreferredBackend, &Context::setLinalgPreferredBackend>,
-    kCarveout,
-    kTunable,
+// frontends/python/native_roles.cpp lets a call read and set these, and no others.
+constexpr std::array kFlags {
+  kOfThread<c10::GradMode::is_enabled, c10::GradMode::set_enabled>,
+      Flag{[](Context&) { return c10::InferenceMode::is_enabled() ? 1 : 0; }},
+      Flag{[](Context&) { return torch::autograd::AnomalyMode::is_enabled() ? 1 : 0; }},
+      kAutocast<at::kCUDA>, kAutocast<at::kCPU>,
+      kOfThread<autocast::is_autocast_cache_enabled, autocast::set_autocast_cache_enabled>,
+      Flag{[](Context&) { return casts_outlive_call() ? 1 : 0; }}, kDefaultDtype, kDeterminism,
+      kOfContext<&Context::deterministicFillUninitializedMemory,
+                 &Context::setDeterministicFillUninitializedMemory>,
+      kOfContext<&Context::userEnabledCuDNN, &Context::setUserEnabledCuDNN>,
+      kOfContext<&Context::benchmarkCuDNN, &Context::setBenchmarkCuDNN>,
+      kOfContext<&Context::benchmarkLimitCuDNN, &Context::setBenchmarkLimitCuDNN>,
+      kOfContext<&Context::deterministicCuDNN, &Context::setDeterministicCuDNN>,
+      kOfContext<&Context::userEnabledMkldnn, &Context::setUserEnabledMkldnn>,
+      kOfContext<&Context::userEnabledFlashSDP, &Context::setSDPUseFlash>,
+      kOfContext<&Context::userEnabledFA3SDP, &Context::setSDPUseFA3>,
+      kOfContext<&Context::userEnabledMemEfficientSDP, &Context::setSDPUseMemEfficient>,
+      kOfContext<&Context::userEnabledMathSDP, &Context::setSDPUseMath>,
+      kOfContext<&Context::userEnabledCuDNNSDP, &Context::setSDPUseCuDNN>,
+      kOfContext<&Context::userEnabledOverrideableSDP, &Context::setSDPUseOverrideable>,
+      kOfContext<&Context::allowFP16BF16ReductionMathSDP,
+                 &Context::setAllowFP16BF16ReductionMathSDP>,
+      kAttentionOrder, kPrecision<at::Float32Backend::CUDA, at::Float32Op::MATMUL>,
+      kPrecision<at::Float32Backend::CUDA, at::Float32Op::CONV>,
+      kPrecision<at::Float32Backend::CUDA, at::Float32Op::RNN>,
+      kPrecision<at::Float32Backend::MKLDNN, at::Float32Op::MATMUL>,
+      kReduction<&Context::allowFP16ReductionCuBLAS, &Context::setAllowFP16ReductionCuBLAS>,
+      kReduction<&Context::allowBF16ReductionCuBLAS, &Context::setAllowBF16ReductionCuBLAS>,
+      kOfContext<&Context::allowFP16AccumulationCuBLAS, &Context::setAllowFP16AccumulationCuBLAS>,
+      kOfContext<&Context::blasPreferredBackend, &Context::setBlasPreferredBackend>,
+      kOfContext<&Context::linalgPreferredBackend, &Context::setLinalgPreferredBackend>, kCarveout,
+      kTunable,
+#if CUDAGRAPH_EXT_TORCH >= 213
+      kOfContext<&Context::cudnnDepthwiseKernel, &Context::setCuDNNDepthwiseKernel>,
+#endif
+#if CUDAGRAPH_EXT_TORCH >= 214
+      kOfContext<&Context::preferCublasltGroupedGemm, &Context::setPreferCublasltGroupedGemm>,
+#endif
+#if CUDAGRAPH_EXT_TORCH >= 215
+      kOfContext<&Context::userEnabledFA4SDP, &Context::setSDPUseFA4>,
+      kOfContext<&Context::allowNativeAot, &Context::setAllowNativeAot>,
+      kOfContext<&Context::maskUnconditionalNativeAot, &Context::setMaskUnconditionalNativeAot>,
+#endif
 };
 static_assert(kFlags.size() <= Modes::kMostFlags);
+static_assert(at::num_sdp_backends <= 5, "their order no longer fits in a flag");
+
+/// cuBLAS chooses among kernels by them.
+std::array<size_t, 2> workspace_bytes() {
+#if CUDAGRAPH_EXT_TORCH >= 213
+  try {
+    return {at::cuda::getChosenWorkspaceSize(), at::cuda::getCUDABlasLtWorkspaceSize()};
+  } catch (const c10::Error&) {
+    // The defaults depend on the GPU, and a forked child cannot ask about it.
+  }
+#endif
+  return {};
+}
 
 }  // namespace
 
@@ -150,6 +172,7 @@ Modes Modes::current() {
     ((modes.flags_[I] = static_cast<int16_t>(std::get<I>(kFlags).get(context))), ...);
   }
   (std::make_index_sequence<kFlags.size()>());
+  modes.workspace_bytes_ = workspace_bytes();
   modes.excluded_keys_ = c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr();
   return modes;
 }
@@ -161,12 +184,18 @@ void Modes::apply() const {
       kFlags[i].set(at::globalContext(), flags_[i]);
     }
   }
+#if CUDAGRAPH_EXT_TORCH >= 213
+  if (now.workspace_bytes_ == workspace_bytes_) return;
+  at::cuda::setChosenWorkspaceSize(workspace_bytes_[0]);
+  at::cuda::setCUDABlasLtWorkspaceSize(workspace_bytes_[1]);
+#endif
 }
 
 void Modes::add_to(Signature& signature) const {
   for (const int64_t word : std::bit_cast<std::array<int64_t, kMostFlags / 4>>(flags_)) {
     signature.add(word);
   }
+  for (const size_t bytes : workspace_bytes_) signature.add(static_cast<int64_t>(bytes));
   signature.add(static_cast<int64_t>(excluded_keys_));
 }
 

@@ -16,10 +16,11 @@ class Modes {
   void add_to(Signature& signature) const;
   bool operator==(const Modes&) const = default;
 
-  static constexpr size_t kMostFlags = 36;
+  static constexpr size_t kMostFlags = 40;
 
  private:
   std::array<int16_t, kMostFlags> flags_{};
+  std::array<size_t, 2> workspace_bytes_{};
   uint64_t excluded_keys_ = 0;
 };
 

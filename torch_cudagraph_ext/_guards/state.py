@@ -90,12 +90,20 @@ def _walk_from(roots: list[tuple[object, Path]], walk: Walk, prefix: str) -> Wal
     knowledge, held = walk.knowledge, Path(None, "a function that torch holds", prefix)
     if knowledge.hidden:
         walk.guard(GuardKind.DICT, knowledge.hidden, None, held)  # One that dies is taken out.
+    for name, kernels in _python_kernels().items():
+        walk.guard(GuardKind.DICT, kernels, None, Path(None, name, prefix))
     for value in (*knowledge.hidden_functions(), *knowledge.receivers.values()):
         walk.reach(value, Path(None, type(value).__name__, prefix), way=Way.WEAKLY)
     for visit in walk.visits():
         if visit.value is not sys.modules:
             _visit(walk, *visit)
     return walk
+
+
+def _python_kernels() -> dict[str, object]:
+    """Torch's tables of the operators that `torch.backends.python_native` can switch."""
+    registry = getattr(sys.modules.get("torch._native.registry"), "__dict__", {})
+    return {name: it for name, it in registry.items() if name.endswith("_override_libs")}
 
 
 def _visit(walk: Walk, value: Any, path: Path, wide: bool) -> None:

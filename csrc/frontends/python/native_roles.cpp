@@ -45,7 +45,9 @@ constexpr Row kRows[] = {
 
     // torch: what is looked at more closely
     {AsksIfCapturing, "torch._C", "_cuda_isCurrentStreamCapturing"},
-    {Waits, "torch._C", "_cuda_synchronize _accelerator_synchronizeDevice _cuda_emptyCache"},
+    {AsksIfCapturing, "torch.Stream", "is_capturing"},
+    {Waits, "torch._C",
+     "_cuda_synchronize _accelerator_synchronizeDevice _cuda_emptyCache _accelerator_emptyCache"},
     {Waits, "torch._C._Cuda*Base", "synchronize query elapsed_time"},
     {Waits, "torch.Stream", "synchronize query"},
     {Waits, "torch.Event", "synchronize query elapsed_time"},
@@ -76,13 +78,14 @@ constexpr Row kRows[] = {
     {Pure, "torch", "Stream.__new__ Stream.__eq__ Event.__new__ _C._CudaStreamBase.__eq__"},
     {Pure, "torch.*Storage*", "__new__ nbytes size element_size data_ptr copy_"},
     {Pure, "torch._C._distributed_c10d", "rank size wait name"},
-    // The modes and flags of graphed/modes.cpp.
+    // The modes and flags of wrapper/modes.cpp.
     {Pure, "torch._C",
      "is_grad_enabled _set_grad_enabled is_inference_mode_enabled is_anomaly_* *autocast* "
      "get_default_dtype _set_default_dtype _get_default_device _?et_deterministic_* _?et_cudnn_* "
      "_cuda_?et_cudnn_benchmark_limit _?et_mkldnn_enabled _?et_cublas_* _?et_*sdp* "
      "_?et_fp32_precision_* _?et_float32_matmul_precision _?et_*_preferred_backend "
-     "_?et_sm_carveout_experimental _cuda_tunableop_is_enabled"},
+     "_?et_sm_carveout_experimental _cuda_tunableop_is_enabled _?et_cublaslt_prefer_grouped_gemm "
+     "_cuda_getCublas*WorkspaceSize _get_native_aot_*"},
     // Devices and streams. A call must leave the current ones as they were.
     {Pure, "torch._C",
      "_cuda_getDevice* _cuda_setDevice _cuda_*xchangeDevice _cuda_isInBadFork _cuda_get*Stream "
