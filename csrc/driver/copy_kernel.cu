@@ -1,5 +1,12 @@
 #include "copy_kernel.h"
 
+// CUDA 12 also builds for GPUs before Volta, where each thread makes a copy of the parameters.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define IN_PLACE
+#else
+#define IN_PLACE __grid_constant__
+#endif
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -38,7 +45,7 @@ __device__ void copy_changes(const char* from, const char* original, char* to, u
 /// The last block keeps the clock, so that no copy waits for it.
 template <uint32_t Capacity>
 __global__ void __launch_bounds__(kCopyThreads)
-    transfer(const __grid_constant__ CopyParameters<Capacity> parameters) {
+    transfer(const IN_PLACE CopyParameters<Capacity> parameters) {
   if (blockIdx.x == gridDim.x - 1) {
     if (threadIdx.x == 0 && parameters.clock) stamp(*parameters.clock, parameters.published);
     return;

@@ -54,7 +54,14 @@ void DictWatch::unsubscribe(size_t slot) {
   subscribers().erase(found);
 }
 
-const std::vector<size_t>& DictWatch::suspects() { return suspects_; }
+// Python 3.13.0 tells no watcher of a write to an instance's attribute, so there any may have
+// changed.
+const std::vector<size_t>& DictWatch::suspects() {
+  if (Py_Version >> 8 == 0x030D00) [[unlikely]] {
+    for (size_t slot = 0; slot < slots_.size(); ++slot) suspect(slot, nullptr);
+  }
+  return suspects_;
+}
 
 #else
 

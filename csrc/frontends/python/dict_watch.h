@@ -12,8 +12,8 @@ namespace cudagraph_ext::detail {
 bool is_named(PyObject* names, PyObject* key);
 
 /// Tells which of some dicts may have changed. With Python 3.12 or later that costs nothing while
-/// none has; before, it reads each one's version tag. Use it with the GIL, and keep the dicts and
-/// their names alive.
+/// none has, except in 3.13.0; before, it reads each one's version tag. Use it with the GIL, and
+/// keep the dicts and their names alive.
 class DictWatch {
  public:
   DictWatch() = default;

@@ -153,8 +153,9 @@ Match Snapshot::check() {
   checking_ = true;
   const auto checked = c10::make_scope_exit([&] { checking_ = false; });
   Match match = Match::Holds;
-  while (match == Match::Holds && !dicts_.suspects().empty()) {
-    const size_t slot = dicts_.suspects().back();
+  const std::vector<size_t>& suspects = dicts_.suspects();
+  while (match == Match::Holds && !suspects.empty()) {
+    const size_t slot = suspects.back();
     match = compare(dicts_.id(slot), guards_[dicts_.id(slot)].holder.address);
     if (match == Match::Holds) dicts_.settle(slot);
   }
