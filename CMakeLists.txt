@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
-project(cudagraph_ext VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS torch_cudagraph_ext/_version.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9][0-9.]*[0-9]" version "${version}")
+project(cudagraph_ext VERSION ${version} LANGUAGES CXX)
 
 option(CUDAGRAPH_EXT_PYTHON "Build the Python package" ON)
 option(CUDAGRAPH_EXT_TESTS "Build the C++ tests" OFF)

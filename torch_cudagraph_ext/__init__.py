@@ -37,6 +37,7 @@ from ._values import (
     DeviceSelectionStrategy,
     GraphStatistics,
 )
+from ._version import __version__ as __version__
 
 __all__ = [
     "AttributeKind",

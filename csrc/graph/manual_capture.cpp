@@ -4,6 +4,7 @@
 
 #include "../capture/capture.h"
 #include "../driver/streams.h"
+#include "../exec/self_check.h"
 #include "options.h"
 
 namespace cudagraph_ext::detail {
@@ -72,6 +73,9 @@ void ManualCapture::begin(std::shared_ptr<Graph> self, std::optional<c10::cuda::
   try {
     require_capture_allowed();
     if (stream) require_capturable(*stream, launcher_.device());
+    if (const auto failure = failed_self_check(launcher_.device())) {
+      throw CaptureError("cannot capture, because " + *failure + ". " + kSelfCheckRemedy);
+    }
     CaptureTurn turn = CaptureTurn::take();
 
     auto open = std::make_unique<Open>();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "../exec/self_check.h"
 #include "../policy/sizes.h"
 #include "skipping.h"
 
@@ -288,11 +289,16 @@ std::optional<RecorderSettings> Dispatch::find_memory(const Observation& seen) {
 
 void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   const std::shared_ptr<Call> kept = seen->needs_tape ? call_.keep() : nullptr;
+  std::optional<Reason> obstacle;
+  call_.frontend.unlocked([&] {
+    if (const auto failure = failed_self_check(seen->device))
+      obstacle = because("runs eagerly, because " + *failure, kSelfCheckRemedy);
+  });
   if (seen->needs_tape && !kept) {
-    refuse({FallbackKind::Eager,
-            because("needs gradients", "Call it under torch::NoGradGuard or InferenceMode."),
-            {},
-            seen->watch});
+    obstacle = because("needs gradients", "Call it under torch::NoGradGuard or InferenceMode.");
+  }
+  if (obstacle) {
+    refuse({FallbackKind::Eager, std::move(obstacle), {}, seen->watch});
     return miss();
   }
   auto turn = CaptureTurn::try_take();
