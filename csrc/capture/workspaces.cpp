@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "../compat/tensors.h"
 #include "../compat/versions.h"
 #include "../driver/edges.h"
 #include "../driver/kernel.h"
@@ -97,21 +98,28 @@ void Workspaces::before(const RunningOperator& op, cudaStream_t stream) {
   }
 }
 
-// The allocator hands the same block to the next product, which would then wait for this one.
-void Workspaces::forget_unused(Instruction& record, cudaStream_t stream) const {
+// The allocator would hand the same block to the next product, which would then wait for this one.
+// So a block that was used is asked for again, and held until another one is.
+void Workspaces::settle_allocated(Instruction& record, cudaStream_t stream) {
+  size_t used_bytes = 0;
   std::erase_if(record.accesses, [&](const Access& access) {
     const Extent block{access.begin, access.end};
-    return access.use == Use::Allocate && allocations_.find(block.begin).bytes() == 0 &&
-           (block.bytes() == at::cuda::getChosenWorkspaceSize() ||
-            block.bytes() == at::cuda::getCUDABlasLtWorkspaceSize()) &&
-           !is_used(block, stream, record.end_node - record.first_node);
+    if (access.use != Use::Allocate || allocations_.find(block.begin).bytes() > 0 ||
+        (block.bytes() != at::cuda::getChosenWorkspaceSize() &&
+         block.bytes() != at::cuda::getCUDABlasLtWorkspaceSize())) {
+      return false;
+    }
+    const bool used = is_used(block, stream, record.end_node - record.first_node);
+    if (used) used_bytes = block.bytes();
+    return !used;
   });
+  if (used_bytes > 0 && ring_ > 1) last_used_ = allocate_storage(used_bytes);
 }
 
 void Workspaces::after(const RunningOperator& op, cudaStream_t stream) {
   Instruction& record = op.outermost;
   if (!op.is_outermost || record.accesses.empty()) return;
-  if (compat::kProductsAllocateWorkspaces && lent_) forget_unused(record, stream);
+  if (compat::kProductsAllocateWorkspaces && lent_) settle_allocated(record, stream);
   bool used = false;
   for (size_t index = 0; index < kTables; ++index) {
     for (Entry& entry : extract(index, stream)) {

@@ -16,8 +16,8 @@ namespace cudagraph_ext::detail {
 
 /// Keeps a capture's cuBLAS workspaces in its own pool. Torch has one for each handle and stream,
 /// which `torch.compile` frees at will and which would chain all matrix products. Here torch's
-/// tables hold one only for the length of an operator, taken from a small ring. A product that
-/// allocates its own needs no ring.
+/// tables hold one only for the length of an operator, taken from a small ring. Where
+/// products allocate their own, they are made to take turns with two blocks.
 class Workspaces {
  public:
   /// Few products use a workspace at all, and more than two slots were measured to gain nothing.
@@ -48,12 +48,13 @@ class Workspaces {
 
   [[nodiscard]] Ordering ordering_of(const Instruction& record) const;
   [[nodiscard]] std::optional<size_t> choose(const Instruction& record, cudaStream_t stream);
-  void forget_unused(Instruction& record, cudaStream_t stream) const;
+  void settle_allocated(Instruction& record, cudaStream_t stream);
 
   size_t ring_;
   const Allocations& allocations_;
   std::vector<Slot> slots_;
   std::optional<size_t> lent_;
+  c10::Storage last_used_;
   uint32_t uses_ = 0;
   std::unordered_map<uintptr_t, Ordering> by_block_;
   std::map<std::thread::id, std::array<void*, kTables>> handles_;
