@@ -6,7 +6,7 @@ import torch
 
 _SHARE = Path(__file__).resolve().parent / "share"
 _REINSTALL = (
-    "`pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall SOURCE`, "
+    "`pip install -v --no-build-isolation --no-cache-dir --no-deps --force-reinstall SOURCE`, "
     "where SOURCE is its folder, sdist or git URL"
 )
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "../compat/blas.h"
 #include "../compat/tensors.h"
-#include "../compat/versions.h"
 #include "../driver/edges.h"
 #include "../driver/kernel.h"
 
@@ -101,12 +101,12 @@ void Workspaces::before(const RunningOperator& op, cudaStream_t stream) {
 // The allocator would hand the same block to the next product, which would then wait for this one.
 // So a block that was used is asked for again, and held until another one is.
 void Workspaces::settle_allocated(Instruction& record, cudaStream_t stream) {
+  const compat::WorkspaceSizes sizes = compat::workspace_sizes();
   size_t used_bytes = 0;
   std::erase_if(record.accesses, [&](const Access& access) {
     const Extent block{access.begin, access.end};
     if (access.use != Use::Allocate || allocations_.find(block.begin).bytes() > 0 ||
-        (block.bytes() != at::cuda::getChosenWorkspaceSize() &&
-         block.bytes() != at::cuda::getCUDABlasLtWorkspaceSize())) {
+        std::ranges::count(sizes, block.bytes()) == 0) {
       return false;
     }
     const bool used = is_used(block, stream, record.end_node - record.first_node);

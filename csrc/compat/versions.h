@@ -1,7 +1,7 @@
 #pragma once
 
-// The small differences between releases of torch. Those of its graph are in torch_graph.h, and its
-// flags are listed in wrapper/modes.cpp.
+// The small differences between releases of torch. The others are in torch_graph.h and blas.h, and
+// its flags are listed in wrapper/modes.cpp.
 
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <c10/util/intrusive_ptr.h>
@@ -19,9 +19,6 @@
 #define CUDAGRAPH_EXT_TORCH (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR)
 
 namespace cudagraph_ext::detail::compat {
-
-/// Whether matrix products may allocate a workspace each, and leave torch's tables empty.
-constexpr bool kProductsAllocateWorkspaces = CUDAGRAPH_EXT_TORCH >= 215;
 
 /// The key under which the tracer follows a call to autograd's threads.
 template <class Kind = c10::DebugInfoKind>
@@ -63,16 +60,6 @@ auto make_node(Arguments&&... arguments) {
     return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
   } else {
     return std::make_shared<Node>(std::forward<Arguments>(arguments)...);
-  }
-}
-
-/// The address in an entry of the cuBLAS workspace table, which later also holds a size.
-template <class Entry>
-void* workspace_address(const Entry& entry) {
-  if constexpr (requires { entry.first; }) {
-    return entry.first.get();
-  } else {
-    return entry.get();
   }
 }
 

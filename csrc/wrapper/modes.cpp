@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/tunable/Tunable.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
@@ -12,6 +11,7 @@
 #include <bit>
 #include <utility>
 
+#include "../compat/blas.h"
 #include "../compat/versions.h"
 #include "../trace/weight_casts.h"
 
@@ -150,18 +150,6 @@ constexpr std::array kFlags {
 static_assert(kFlags.size() <= Modes::kMostFlags);
 static_assert(at::num_sdp_backends <= 5, "their order no longer fits in a flag");
 
-/// cuBLAS chooses among kernels by them.
-std::array<size_t, 2> workspace_bytes() {
-#if CUDAGRAPH_EXT_TORCH >= 213
-  try {
-    return {at::cuda::getChosenWorkspaceSize(), at::cuda::getCUDABlasLtWorkspaceSize()};
-  } catch (const c10::Error&) {
-    // The defaults depend on the GPU, and a forked child cannot ask about it.
-  }
-#endif
-  return {};
-}
-
 }  // namespace
 
 // Every call pays for this, so the table is unrolled.
@@ -172,7 +160,7 @@ Modes Modes::current() {
     ((modes.flags_[I] = static_cast<int16_t>(std::get<I>(kFlags).get(context))), ...);
   }
   (std::make_index_sequence<kFlags.size()>());
-  modes.workspace_bytes_ = workspace_bytes();
+  modes.workspace_bytes_ = compat::workspace_sizes();
   modes.excluded_keys_ = c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr();
   return modes;
 }
@@ -184,11 +172,7 @@ void Modes::apply() const {
       kFlags[i].set(at::globalContext(), flags_[i]);
     }
   }
-#if CUDAGRAPH_EXT_TORCH >= 213
-  if (now.workspace_bytes_ == workspace_bytes_) return;
-  at::cuda::setChosenWorkspaceSize(workspace_bytes_[0]);
-  at::cuda::setCUDABlasLtWorkspaceSize(workspace_bytes_[1]);
-#endif
+  if (now.workspace_bytes_ != workspace_bytes_) compat::set_workspace_sizes(workspace_bytes_);
 }
 
 void Modes::add_to(Signature& signature) const {
