@@ -4,10 +4,10 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
-find_package(CUDAToolkit 12.5 QUIET)
+find_package(CUDAToolkit 12.6 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   message(FATAL_ERROR
-    "The CUDA Toolkit (12.5 or later) was not found. Install it from "
+    "The CUDA Toolkit (12.6 or later) was not found. Install it from "
     "https://developer.nvidia.com/cuda-downloads, and put nvcc on PATH or pass "
     "-DCUDAToolkit_ROOT=/path/to/cuda. Building needs no GPU.")
 endif()

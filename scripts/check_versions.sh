@@ -32,7 +32,7 @@ check_torch() {
 check_cuda12() {
   local prefix=$work/cuda12 headers folder
   [[ -d $prefix ]] || micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge \
-    cuda-version=12.5 cuda-nvcc-impl cuda-cudart-dev cuda-driver-dev libcublas-dev libcusolver-dev \
+    cuda-version=12.6 cuda-nvcc-impl cuda-cudart-dev cuda-driver-dev libcublas-dev libcusolver-dev \
     libcusparse-dev || return
   "$prefix/bin/nvcc" --version && install_torch 2.11 || return
   "$prefix/bin/nvcc" -std=c++20 -arch=all-major -c "$root/csrc/driver/copy_kernel.cu" \

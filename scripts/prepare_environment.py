@@ -50,13 +50,13 @@ def check_compilers() -> int:
     nvcc = shutil.which("nvcc", path=path)
     if not nvcc:
         sys.exit(
-            "The CUDA Toolkit was not found. Install version 12.5 or later from "
+            "The CUDA Toolkit was not found. Install version 12.6 or later from "
             "https://developer.nvidia.com/cuda-downloads, and put nvcc on PATH or set CUDA_HOME. "
             "Building needs no GPU."
         )
     version = output_of(nvcc, "--version").partition("release")[2]
-    if release(version) < (12, 5):
-        sys.exit(f"{nvcc} is too old. Install version 12.5 or later of the CUDA Toolkit.")
+    if release(version) < (12, 6):
+        sys.exit(f"{nvcc} is too old. Install version 12.6 or later of the CUDA Toolkit.")
     return release(version)[0]
 
 

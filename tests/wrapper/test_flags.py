@@ -112,7 +112,7 @@ def test_torchs_own_kernels_in_python_are_followed_and_their_switch_is_watched()
     assert watched.change is not None
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch's streams cannot be asked")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot ask a CPU stream")
 def test_a_stream_may_be_asked_whether_it_is_capturing_as_optimizers_do():
     watched = Watched(lambda x: x.sin() * torch.Stream("cpu").is_capturing(), torch.ones(2))
     assert watched.objection == ""
