@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "error.h"
+#include "kernel.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -12,12 +13,10 @@ namespace {
 // CUDA 13 gave the plain names to the calls that carry edge data.
 #if CUDART_VERSION >= 13000
 constexpr auto get_capture_info = cudaStreamGetCaptureInfo;
-constexpr auto get_edges = cudaGraphGetEdges;
 constexpr auto add_dependencies = cudaGraphAddDependencies;
 constexpr auto remove_dependencies = cudaGraphRemoveDependencies;
 #else
 constexpr auto get_capture_info = cudaStreamGetCaptureInfo_v3;
-constexpr auto get_edges = cudaGraphGetEdges_v2;
 constexpr auto add_dependencies = cudaGraphAddDependencies_v2;
 constexpr auto remove_dependencies = cudaGraphRemoveDependencies_v2;
 #endif
@@ -58,29 +57,17 @@ std::vector<cudaGraphNode_t> nodes_of(cudaGraph_t graph) {
   return nodes;
 }
 
-size_t count_edges(cudaGraph_t graph) {
-  size_t count = 0;
-  check(get_edges(graph, nullptr, nullptr, nullptr, &count), "count a graph's edges");
-  return count;
-}
-
-std::vector<GraphEdge> read_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes) {
-  size_t count = count_edges(graph);
-  if (count == 0) return {};
-  std::vector<cudaGraphNode_t> from(count);
-  std::vector<cudaGraphNode_t> to(count);
-  std::vector<cudaGraphEdgeData> data(count);
-  check(get_edges(graph, from.data(), to.data(), data.data(), &count), "read a graph's edges");
-
+// Asking for all of a graph's edges at once takes time in proportion to the square of their number.
+std::vector<GraphEdge> read_edges(std::span<const cudaGraphNode_t> nodes) {
   std::unordered_map<cudaGraphNode_t, uint32_t> places(nodes.size());
   for (uint32_t i = 0; i < nodes.size(); ++i) places.emplace(nodes[i], i);
   std::vector<GraphEdge> edges;
-  edges.reserve(count);
-  for (size_t i = 0; i < count; ++i) {
-    const auto source = places.find(from[i]);
-    const auto target = places.find(to[i]);
-    if (source != places.end() && target != places.end()) {
-      edges.push_back({source->second, target->second, data[i]});
+  std::vector<cudaGraphEdgeData> data;
+  for (uint32_t to = 0; to < nodes.size(); ++to) {
+    const std::vector<cudaGraphNode_t> from = dependencies_of(nodes[to], &data);
+    for (size_t i = 0; i < from.size(); ++i) {
+      const auto source = places.find(from[i]);
+      if (source != places.end()) edges.push_back({source->second, to, data[i]});
     }
   }
   std::ranges::sort(edges, {}, [](const GraphEdge& edge) { return std::pair(edge.from, edge.to); });
@@ -94,8 +81,7 @@ void add_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes,
 
 void replace_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes,
                    std::span<const GraphEdge> edges) {
-  change_edges(remove_dependencies, graph, nodes, read_edges(graph, nodes),
-               "remove edges from a graph");
+  change_edges(remove_dependencies, graph, nodes, read_edges(nodes), "remove edges from a graph");
   add_edges(graph, nodes, edges);
 }
 

@@ -19,10 +19,9 @@ struct GraphEdge {
 std::vector<cudaGraphNode_t> last_captured(cudaStream_t stream);
 
 std::vector<cudaGraphNode_t> nodes_of(cudaGraph_t graph);
-size_t count_edges(cudaGraph_t graph);
 
 /// The edges among `nodes`, sorted by `from` and `to`. Edges of other nodes are left out.
-std::vector<GraphEdge> read_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes);
+std::vector<GraphEdge> read_edges(std::span<const cudaGraphNode_t> nodes);
 
 void add_edges(cudaGraph_t graph, std::span<const cudaGraphNode_t> nodes,
                std::span<const GraphEdge> edges);

@@ -2,6 +2,8 @@
 
 #include <cxxabi.h>
 
+#include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -176,7 +178,8 @@ const char* kind_name(cudaGraphNodeType type) {
   return static_cast<size_t>(type) < kNames.size() ? kNames[type] : "unknown";
 }
 
-std::vector<cudaGraphNode_t> dependencies_of(cudaGraphNode_t node) {
+std::vector<cudaGraphNode_t> dependencies_of(cudaGraphNode_t node,
+                                             std::vector<cudaGraphEdgeData>* edge_data) {
   const auto get = driver().dependencies;
   size_t count = 0;
   check_driver(get(node, nullptr, nullptr, &count), "count a node's dependencies");
@@ -184,6 +187,12 @@ std::vector<cudaGraphNode_t> dependencies_of(cudaGraphNode_t node) {
   std::vector<CUgraphEdgeData> data(count);
   if (count > 0) {
     check_driver(get(node, nodes.data(), data.data(), &count), "read a node's dependencies");
+  }
+  if (edge_data != nullptr) {
+    edge_data->resize(count);
+    std::ranges::transform(data, edge_data->begin(), [](const CUgraphEdgeData& edge) {
+      return std::bit_cast<cudaGraphEdgeData>(edge);
+    });
   }
   return nodes;
 }

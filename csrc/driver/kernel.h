@@ -50,7 +50,8 @@ struct Kernel {
          type == cudaGraphNodeTypeMemset;
 }
 /// In the driver's order, by which it pairs nodes when it updates an executable.
-[[nodiscard]] std::vector<cudaGraphNode_t> dependencies_of(cudaGraphNode_t node);
+[[nodiscard]] std::vector<cudaGraphNode_t> dependencies_of(
+    cudaGraphNode_t node, std::vector<cudaGraphEdgeData>* edge_data = nullptr);
 
 /// A priority, a cooperative flag or a scheduling policy in the first word, or a cluster's size.
 using AttributeWords = std::array<int32_t, 3>;

@@ -32,7 +32,7 @@ bool same_attributes(cudaGraphNode_t one, cudaGraphNode_t other, bool clusters) 
 
 void set_edges(Lowered& lowered, const LaunchPlan& plan) {
   if (plan.overlap) replace_edges(lowered.graph, lowered.nodes, plan.overlap->edges);
-  lowered.edges = read_edges(lowered.graph, lowered.nodes);
+  lowered.edges = read_edges(lowered.nodes);
   std::ranges::stable_sort(lowered.edges, {}, &GraphEdge::to);
 }
 

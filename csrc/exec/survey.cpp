@@ -70,7 +70,7 @@ Survey survey(const CapturedGraph& captured) {
   const GraphCopy clone = captured.copy(CapturedGraph::Purpose::TryAttributes);
   const int highest = current_priority_range().second;
   const auto lock = captured.lock();
-  Survey found{recording.program, read_edges(recording.graph, recording.nodes), {}};
+  Survey found{recording.program, read_edges(recording.nodes), {}};
   Program& program = found.program;
   for (uint32_t i = 0; i < captured.size(); ++i) {
     program.nodes.push_back({.kind = kind_name(captured.type(i))});
