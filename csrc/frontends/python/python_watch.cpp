@@ -1,6 +1,7 @@
 #include "python_watch.h"
 
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/api/module.h>
 
 #include <algorithm>
 

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <string_view>
 
+#include "../../trace/outside.h"
+
 namespace cudagraph_ext::detail {
 namespace {
 
