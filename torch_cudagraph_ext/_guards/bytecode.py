@@ -96,7 +96,11 @@ class Text:
             if sys.version_info < (3, 11) and not _is_argument(steps, at):
                 continue
             dotted = list(itertools.takewhile(_loads_attribute, steps[at + 1 :]))
-            if not any(map(_calls, dotted)):
+            # From Python 3.13 on, this follows a function of a module that is about to be called.
+            called = (
+                sys.version_info >= (3, 13) and steps[at + len(dotted) + 1].opname == "PUSH_NULL"
+            )
+            if not (called or any(map(_calls, dotted))):
                 found.add(tuple(it.argval for it in (step, *dotted)))
         return frozenset(found)
 
