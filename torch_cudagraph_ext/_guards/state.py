@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import logging
 import operator
 import re
 import sys
@@ -165,6 +166,8 @@ def _visit_object(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     cls: type = type(value)
     if is_sink(value):
         return
+    if issubclass(cls, logging.StreamHandler) and "stream" not in walk.names.users:
+        walk.way = Way.LIBRARYS  # It only writes to its stream, which may be one that can be read.
     if hasattr(cls, "__next__") and not cls.__flags__ & HEAP_TYPE or cls.__module__ == "itertools":
         return walk.object("uses an iterator, whose position cannot be watched", path)
     if not (visit_data.visit_contents(walk, value, path, wide) or is_inert(cls)):
