@@ -268,4 +268,4 @@ def test_an_object_is_not_kept_alive_by_a_call_of_its_native_slot():
 def test_a_log_handlers_stream_is_an_objection_only_if_the_call_itself_goes_to_it():
     handler = logging.StreamHandler(io.StringIO())
     assert Watched(lambda x: x * len(repr(handler)), randn(2)).objection == ""
-    assert "StringIO" in Watched(lambda x: [x for _ in handler.stream], randn(2)).objection
+    assert "handler.stream" in Watched(lambda x: [x for _ in handler.stream], randn(2)).objection
