@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from . import _C
-from ._wrapper import Options, Wrapper, callee_for, recipe, wrap
+from ._wrapper import Options, Wrapper, callee_for, for_compiler, recipe, wrap
 
 
 class GraphedFunction(Wrapper):
@@ -29,7 +29,7 @@ class GraphedFunction(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._cg_original(*args, **kwargs)
+            return for_compiler(self, self._cg_original, self._cg_call)(*args, **kwargs)
         return self._cg_call(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from . import _C
-from ._wrapper import Options, Wrapper, callee_for, recipe, wrap
+from ._wrapper import Options, Wrapper, callee_for, for_compiler, recipe, wrap
 
 # What Lightning, `Module.compile` and Hugging Face assign must not reach the original through the
 # shared dict: it refers to the wrapper.
@@ -44,7 +44,7 @@ class GraphedModule(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._cg_original(*args, **kwargs)
+            return for_compiler(self, self._cg_original, self._cg_call)(*args, **kwargs)
         if self._cg_own and self._is_redirected():
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         return self._cg_call(*args, **kwargs)
@@ -60,7 +60,7 @@ class GraphedModule(Wrapper):
     @property
     def forward(self) -> Any:
         if is_dynamo_compiling():
-            return self._cg_original.forward
+            return for_compiler(self, self._cg_original.forward, self._cg_forward)
         return self._cg_own.get("forward", self._cg_forward)
 
     @property

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch.compiler import disable
 from torch.nn import Module
 
 from . import _C
@@ -97,6 +98,11 @@ def callee_for(
 ) -> Callable[..., Any]:
     """A callable like `target` that goes through `engine`. Names are relative to `module`."""
     return engine.callee(target, TargetInfo(engine, target, module, "", hooks), None)
+
+
+def for_compiler(wrapper: Wrapper, target: Callable[..., Any], callee: Callable[..., Any]) -> Any:
+    """What `torch.compile` is to trace. It guards on the choice, since toggles need the engine."""
+    return disable(callee) if wrapper._cg_engine.toggled else target
 
 
 def recipe(wrapper: Wrapper, target: object) -> tuple[Any, ...]:

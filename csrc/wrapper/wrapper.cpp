@@ -192,6 +192,7 @@ void Wrapper::reset() {
 }
 
 const GraphedOptions& Wrapper::options() const { return context_->options; }
+bool Wrapper::toggled() const { return *context_->rules->toggled(); }
 
 }  // namespace detail
 }  // namespace cudagraph_ext

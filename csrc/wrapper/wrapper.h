@@ -40,6 +40,8 @@ class Wrapper {
   /// Drops all graphs and what was learnt. The counts of calls and replays stay.
   void reset();
   [[nodiscard]] const GraphedOptions& options() const;
+  /// Whether any of its operators is disabled.
+  [[nodiscard]] bool toggled() const;
 
  private:
   [[nodiscard]] std::vector<std::shared_ptr<CallCache>> caches() const;

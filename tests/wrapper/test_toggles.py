@@ -5,7 +5,18 @@ import threading
 
 import pytest
 import torch
-from programs import CALLS, DEVICE, ON_GPU, WIDTH, Reads, assert_same_bits, batches, mlp, randn
+from programs import (
+    CALLS,
+    DEVICE,
+    ON_GPU,
+    WIDTH,
+    Reads,
+    Watched,
+    assert_same_bits,
+    batches,
+    mlp,
+    randn,
+)
 from torch import nn
 from training_programs import loss_of
 
@@ -190,3 +201,35 @@ def test_what_is_set_on_one_graph_holds_for_the_others(select):
     for graph in cg.graphs(fast):
         assert not graph.nodes(op="aten::neg_")[0].enabled
         assert graph.nodes(op="aten::tanh")[0].attribute("priority") == urgent
+
+
+class NegatedSine(nn.Module):
+    def forward(self, x):
+        return x.sin().neg_()
+
+
+@pytest.mark.parametrize("target", [NegatedSine(), NegatedSine().forward], ids=["module", "method"])
+@pytest.mark.parametrize("way", ["directly", "called", "forward"])
+def test_a_toggle_is_followed_after_torch_compile_has_inlined_the_wrapper(target, way, no_grad):
+    torch.compiler.reset()
+    fast, x = cg.graphed(target, name="inlined"), randn(4, WIDTH)
+    outer = {
+        "directly": fast,
+        "called": lambda x: fast(x) * 1,
+        "forward": lambda x: getattr(fast, "forward", fast)(x) * 1,
+    }
+    compiled = torch.compile(outer[way], backend="aot_eager")
+    for enabled in (True, False, False, True, False):
+        ops.set_enabled("inlined", enabled, op="neg_")
+        assert_same_bits(compiled(x), -x.sin() if enabled else x.sin())
+
+
+def test_an_outer_wrapper_sees_a_toggle_of_one_that_was_compiled_in(no_grad):
+    torch.compiler.reset()
+    inner, x = cg.graphed(NegatedSine(), name="inlined"), randn(4, WIDTH)
+    compiled = torch.compile(lambda x: inner(x) * 1, backend="aot_eager")
+    compiled(x)
+    watched = Watched(compiled, x)
+    assert watched.change is None
+    ops.set_enabled("inlined", False, op="neg_")
+    assert watched.change.endswith("toggled")

@@ -113,6 +113,10 @@ def _visit(walk: Walk, value: Any, path: Path, wide: bool) -> None:
         visit_data.visit_tensor(walk, value, path, wide)
     elif issubclass(cls, Proxy):
         walk.reach(value._cg_original, path, wide)
+        # A wrapper that was compiled in is not called, and so cannot report its toggles.
+        if walk.knowledge.compiled and (engine := getattr(value, "_cg_engine", None)):
+            toggled = Path(path, "toggled", path.module)
+            walk.guard(GuardKind.SLOT, engine, vars(_C.Wrapper)["toggled"], toggled)
     elif cls is types.FunctionType:
         visit_code.visit_function(walk, value, path, wide)
     elif issubclass(cls, type):

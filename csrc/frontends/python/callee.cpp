@@ -151,6 +151,7 @@ void bind_wrapper(py::module_& module) {
       .def("callee", make_callee)
       .def("graphs", &Wrapper::graphs)
       .def("explain", explain)
+      .def_property_readonly("toggled", &Wrapper::toggled)
       .def("freeze", &Wrapper::freeze)
       .def("reset", &Wrapper::reset);
   module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
