@@ -151,16 +151,22 @@ def _end_region() -> None: ...
 def _live_graphs() -> list[Graph]: ...
 def _scramble_overlap(scrambled: bool, /) -> None: ...
 
+class _Pad:
+    def __init__(
+        self, arguments: list[tuple[str | int, float]], dim: int, sizes: tuple[int, ...], /
+    ) -> None: ...
+
 class GraphedOptions:
     def __init__(
         self,
         name: str | None,
         warmup: int,
         strict: bool,
-        max_graphs: int,
+        max_graphs: int | None,
         max_memory: int | None,
         optimize: bool,
         attributes: list[tuple[Mapping[str, str | int | None], KernelNodeAttribute]],
+        pads: list[_Pad],
         /,
     ) -> None: ...
 
@@ -178,6 +184,7 @@ class Wrapper:
     @property
     def toggled(self) -> bool: ...
     def freeze(self) -> None: ...
+    def settle(self) -> None: ...
     def reset(self) -> None: ...
 
 class _GuardKind:

@@ -23,9 +23,10 @@ from ._C import (
     select_device,
 )
 from ._capturable import capturable
-from ._controls import explain, freeze, graphs, reset, unwrap
+from ._controls import explain, freeze, graphs, reset, settle, unwrap
 from ._graphed import graphed
 from ._options import BackendOptions, configure, options
+from ._pad import Pad
 from ._regions import region
 from ._report import FallbackWarning, Reason, Report, Segment
 from ._script import script
@@ -55,6 +56,7 @@ __all__ = [
     "KernelNodeAttribute",
     "Node",
     "NodeSelection",
+    "Pad",
     "Reason",
     "Report",
     "Segment",
@@ -71,5 +73,6 @@ __all__ = [
     "reset",
     "script",
     "select_device",
+    "settle",
     "unwrap",
 ]

@@ -47,6 +47,11 @@ def freeze(wrapper: object) -> None:
     _engine(wrapper, "freeze").freeze()
 
 
+def settle(wrapper: object) -> None:
+    """Wait for a wrapper's work on other threads, so that its graphs have their final form."""
+    _engine(wrapper, "settle").settle()
+
+
 def reset(wrapper: object) -> None:
     """Drop a wrapper's graphs and their memory. It captures again as it is called."""
     _engine(wrapper, "reset").reset()

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from . import _C
+from ._pad import check_arguments
 from ._wrapper import Options, Wrapper, callee_for, for_compiler, recipe, wrap
 
 
@@ -18,6 +19,7 @@ class GraphedFunction(Wrapper):
     """Has the target's name, docstring and signature."""
 
     def __init__(self, target: Callable[..., Any], options: Options) -> None:
+        check_arguments(options.pad, target)
         functools.update_wrapper(self, target, updated=())
         owner = getattr(target, "__self__", None)
         self._cg_original = target

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 from . import _function, _module  # noqa: F401  (they register with `wrap`)
+from ._pad import Pad
 from ._wrapper import Options, Rule, wrap
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
@@ -18,10 +19,11 @@ def graphed(
     name: str | None = None,
     warmup: int = 2,
     strict: bool = False,
-    max_graphs: int = 32,
+    max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
     attributes: Iterable[Rule] = (),
+    pad: Pad | Iterable[Pad] = (),
 ) -> _Target: ...
 
 
@@ -31,10 +33,11 @@ def graphed(
     name: str | None = None,
     warmup: int = 2,
     strict: bool = False,
-    max_graphs: int = 32,
+    max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
     attributes: Iterable[Rule] = (),
+    pad: Pad | Iterable[Pad] = (),
 ) -> Callable[[_Target], _Target]: ...
 
 
@@ -44,10 +47,11 @@ def graphed(
     name: str | None = None,
     warmup: int = 2,
     strict: bool = False,
-    max_graphs: int = 32,
+    max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
     attributes: Iterable[Rule] = (),
+    pad: Pad | Iterable[Pad] = (),
 ) -> Any:
     """Return `target` running as CUDA graphs, with the same results, gradients and side effects.
 
@@ -58,13 +62,15 @@ def graphed(
     Args:
         name: Names its graphs and its messages. By default the target's own.
         warmup: How many calls of each signature run eagerly before one is captured; at least 1.
+            With the default, a shape needs only one once another has been observed.
         strict: Raise `CaptureError` where a call cannot be captured whole.
         max_graphs: How many signatures it keeps. Beyond that, one gets in only by being used
-            clearly more than another.
+            clearly more than another. By default only memory bounds them.
         max_memory: The bytes of graph memory that it may hold. By default a quarter of the GPU's.
         optimize: Let independent kernels overlap, where that proves faster.
         attributes: Pairs of node filters and a `KernelNodeAttribute`, for every graph that it
             captures: ``[({"module": "encoder.*"}, KernelNodeAttribute.priority(-5))]``.
+        pad: `Pad`s, for inputs that come in more shapes than they repeat.
     """
     options = Options.of(
         name=name,
@@ -74,6 +80,7 @@ def graphed(
         max_memory=max_memory,
         optimize=optimize,
         attributes=attributes,
+        pad=pad,
     )
 
     return (

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from . import _C
+from ._pad import check_arguments
 from ._wrapper import Options, Wrapper, callee_for, for_compiler, recipe, wrap
 
 # What Lightning, `Module.compile` and Hugging Face assign must not reach the original through the
@@ -132,6 +133,8 @@ def _forward_of(module: Module, engine: _C.Wrapper) -> Callable[..., Any]:
 
 @wrap.register(Module)
 def wrap_module(module: Module, options: Options) -> Module:
+    if options.pad:
+        check_arguments(options.pad, module.forward)
     wrapper: Module = object.__new__(_subclass_of(type(module)))
     engine = _C.Wrapper(options.for_engine(type(module).__name__))
     fields = {

@@ -8,6 +8,7 @@ from torch.jit._recursive import wrap_cpp_module
 from torch.jit._script import script as compile_module  # Torch 2.16 has no torch.jit.script.
 
 from . import _C
+from ._pad import Pad
 from ._wrapper import Options, Rule
 
 
@@ -17,10 +18,11 @@ def script(
     name: str | None = None,
     warmup: int = 2,
     strict: bool = False,
-    max_graphs: int = 32,
+    max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
     attributes: Iterable[Rule] = (),
+    pad: Pad | Iterable[Pad] = (),
 ) -> torch.jit.ScriptModule:
     """Return a ``ScriptModule`` whose ``forward`` runs as CUDA graphs, in Python or in C++.
 
@@ -46,6 +48,7 @@ def script(
         max_memory=max_memory,
         optimize=optimize,
         attributes=attributes,
+        pad=pad,
     )
     result = _C._with_saved_wrapper(scripted._c, options.for_engine())
     return cast(torch.jit.ScriptModule, wrap_cpp_module(result))

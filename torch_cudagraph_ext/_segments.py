@@ -15,6 +15,7 @@ from . import _C
 from ._guards.kinds import Proxy
 from ._guards.knowledge import Knowledge, Monitored, ReasonFields
 from ._guards.state import State
+from ._pad import positional_names
 
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
 _CALL, _FORWARD = "_compiled_call_impl", "forward"
@@ -77,6 +78,12 @@ class TargetInfo:
     def state(self, arguments: list[object], constants: list[object]) -> State:
         kinds: list[object] = [it for it in constants if isinstance(it, type | enum.Enum)]
         return State(self.knowledge, self._target, arguments, kinds, self.prefix)
+
+    def parameter_names(self) -> list[str]:
+        """Of the arguments that may be given by position."""
+        target: Any = self._target
+        is_forward = self._runs_hooks or isinstance(target, functools.partial)
+        return positional_names(self.module.forward if is_forward and self.module is not None else target)
 
     def learn(
         self,

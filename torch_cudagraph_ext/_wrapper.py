@@ -9,12 +9,12 @@ from typing import Any
 from torch.compiler import disable
 from torch.nn import Module
 
-from . import _C
+from . import _C, _pad
 from ._guards.kinds import Proxy
 from ._segments import TargetInfo
 
-FORMAT_VERSION = 1
-"""Of a pickled wrapper."""
+FORMAT_VERSION = 2
+"""Of a pickled wrapper. Format 1 has no `pad`."""
 
 _EXPECTED = "graphed takes a module, a function or a method"
 
@@ -28,10 +28,11 @@ class Options:
     name: str | None
     warmup: int
     strict: bool
-    max_graphs: int
+    max_graphs: int | None
     max_memory: int | None
     optimize: bool
     attributes: tuple[Rule, ...]
+    pad: tuple[_pad.Pad, ...]
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -45,13 +46,16 @@ class Options:
             given[option] = bool(given[option])
         for option in ("warmup", "max_graphs", "max_memory"):
             value = given[option]
-            if value is not None or option != "max_memory":
+            if value is not None or option == "warmup":
                 whole = isinstance(value, numbers.Real) and float(value).is_integer()
                 require(option, whole and not isinstance(value, bool), "a whole number")
                 given[option] = int(value)
         rules = tuple(given["attributes"]) if hasattr(given["attributes"], "__iter__") else (None,)
         require("attributes", all(map(_is_rule, rules)), "a list of (filters, KernelNodeAttribute)")
         given["attributes"] = tuple((dict(filters), value) for filters, value in rules)
+        pads = tuple(given["pad"]) if hasattr(given["pad"], "__iter__") else (given["pad"],)
+        require("pad", all(isinstance(it, _pad.Pad) for it in pads), "a Pad or a list of them")
+        given["pad"] = pads
         return cls(**given)
 
     def for_engine(self, default_name: str | None = None) -> _C.GraphedOptions:
@@ -64,6 +68,7 @@ class Options:
             self.max_memory,
             self.optimize,
             list(self.attributes),
+            [_pad.for_engine(pad) for pad in self.pad],
         )
 
 
@@ -107,7 +112,9 @@ def for_compiler(wrapper: Wrapper, target: Callable[..., Any], callee: Callable[
 
 def recipe(wrapper: Wrapper, target: object) -> tuple[Any, ...]:
     """How pickle and `copy` make a wrapper like this one around `target`."""
-    return restore, (FORMAT_VERSION, target, vars(wrapper._cg_options))
+    options = wrapper._cg_options
+    pads = tuple(vars(pad) for pad in options.pad)
+    return restore, (FORMAT_VERSION, target, {**vars(options), "pad": pads})
 
 
 def restore(version: int, target: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -118,4 +125,5 @@ def restore(version: int, target: Callable[..., Any], options: dict[str, Any]) -
             f"this wrapper was saved in format {version}, and this torch_cudagraph_ext reads up to "
             f"format {FORMAT_VERSION}. Upgrade the package."
         )
-    return wrap(target, Options.of(**options))
+    pads = [_pad.from_fields(fields) for fields in options.get("pad", ())]
+    return wrap(target, Options.of(**{**options, "pad": pads}))

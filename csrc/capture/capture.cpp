@@ -71,7 +71,6 @@ class Capture::State : public Probe {
       if (tracing_) move_leaves(tracer().footprint().outside(), caller_, stream_);
       if (phase_ != Phase::Starting) {
         wait_for(caller_, stream_);
-        if (phase_ == Phase::Left) settings_.pool->retire();
         const auto turn = settings_.pool->take_turn(caller_);
       }
     } catch (const std::exception&) {
@@ -93,7 +92,9 @@ class Capture::State : public Probe {
     recording.nodes = log_.nodes();
     recording.program = tracer().take_program();
     recording.outside = tracer().footprint().outside();
-    recording.pool->measure();
+    if (tracer().allocations().take_growth() > 0 || grew_ || recording.pool->bytes() == 0) {
+      recording.pool->measure();
+    }
     return recording;
   }
 
@@ -114,6 +115,7 @@ class Capture::State : public Probe {
 
   Tracer& tracer() { return **tracing_; }
   [[nodiscard]] Phase phase() const { return phase_; }
+  [[nodiscard]] const std::vector<uintptr_t>& left_blocks() const { return left_blocks_; }
 
  private:
   enum class Streams : uint8_t { Current, All };
@@ -191,6 +193,13 @@ class Capture::State : public Probe {
     workspaces_->after(op, current);
     if (delayed_free_) delayed_free_->after(op);
     if (settings_.scratch != nullptr && !constants_->uploading()) settings_.scratch->after(op);
+    if (!op.is_outermost || current != stream_) return;
+    if (const size_t segment = tracer().allocations().take_growth()) {
+      grew_ = true;
+      if (settings_.spare_bytes == 0) return;
+      settings_.spare_bytes -= settings_.pool->grow(segment, settings_.spare_bytes);
+      tracer().allocations().take_growth();
+    }
   }
 
   void before_backward() override {
@@ -293,7 +302,8 @@ class Capture::State : public Probe {
     cudaGraphExec_t exec = nullptr;
     check(cudaGraphInstantiate(&exec, recording.graph, 0), "instantiate a graph");
     launched_.reset(exec);
-    settings_.pool->retire();
+    settings_.pool->suspend();
+    left_blocks_ = tracer().allocations().live();
     const auto turn = settings_.pool->take_turn(stream_);
     c10::SmallVector<Copy, 4> words;
     append_positions(recording.rng_states, words);
@@ -342,6 +352,8 @@ class Capture::State : public Probe {
   std::mutex mutex_;
   std::atomic<Phase> phase_ = Phase::Starting;
   bool torch_ended_ = false;
+  bool grew_ = false;
+  std::vector<uintptr_t> left_blocks_;
   int priority_ = 0;
   int backward_task_ = -1;
   cudaGraph_t graph_ = nullptr;
@@ -363,6 +375,7 @@ Recording Capture::finish() { return state_->finish(); }
 bool Capture::leave() noexcept { return state_->leave(); }
 bool Capture::left() const { return state_->phase() == State::Phase::Left; }
 Tracer& Capture::tracer() { return state_->tracer(); }
+const std::vector<uintptr_t>& Capture::left_blocks() const { return state_->left_blocks(); }
 
 bool blames_capture(std::string_view error) {
   const std::string_view line = error.substr(0, error.find('\n'));

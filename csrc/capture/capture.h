@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "../trace/monitor.h"
 #include "../trace/weight_casts.h"
@@ -25,6 +26,8 @@ struct CaptureSettings {
   int stream_priority = 0;                      ///< Of the pool's stream.
   /// Spend some memory so that independent operators do not share any.
   bool for_overlap = true;
+  /// The bytes that may go into spare segments, for a pool that many shapes share.
+  size_t spare_bytes = 0;
   /// Set for a wrapper's capture, which may be left: this is called on the capture stream, the
   /// part recorded is launched, and the rest runs eagerly.
   std::function<void()> before_launch;
@@ -52,10 +55,13 @@ class Capture {
   [[nodiscard]] Recording finish();
 
   /// Ends the capture and launches it, as if the call had run eagerly so far; the trace goes on.
-  /// Returns false if CUDA has invalidated it, and then nothing has run.
+  /// The pool is then suspended. Returns false if CUDA has invalidated it, and then nothing has
+  /// run.
   bool leave() noexcept;
   [[nodiscard]] bool left() const;
   [[nodiscard]] Tracer& tracer();
+  /// Where the blocks begin that the call held in the pool when the capture was left.
+  [[nodiscard]] const std::vector<uintptr_t>& left_blocks() const;
 
  private:
   class State;

@@ -10,6 +10,8 @@
 #include <map>
 #include <vector>
 
+#include "../policy/sizes.h"
+#include "../trace/allocations.h"
 #include "disposal.h"
 
 namespace cudagraph_ext::detail {
@@ -126,7 +128,7 @@ Pool::~Pool() {
 }
 
 c10::cuda::CUDAStream Pool::stream_for(int priority) {
-  if (!stream_ || stream_->priority() != priority) {
+  if (!stream_ || stream_->priority() != priority || stream_->kept()) {
     const c10::cuda::CUDAGuard guard(device_);
     stream_.emplace(device_, priority);
   }
@@ -143,9 +145,28 @@ void Pool::keep_stream() {
 
 void Pool::measure() { bytes_ = reserved_bytes(id_); }
 
+size_t Pool::grow(size_t segment, size_t limit) {
+  measure();
+  // Torch's segments for small blocks are all alike, and so are never too small.
+  constexpr size_t kSmallSegment = size_t{2} << 20;
+  const size_t bytes = spare_segment(bytes_, segment);
+  if (segment <= kSmallSegment || bytes > limit) return 0;
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "read the device's free memory");
+  if (bytes > free / 2) return 0;
+  try {
+    const Allocations::Unheard unheard;
+    allocator::get()->allocate(bytes);
+  } catch (const c10::OutOfMemoryError&) {
+    return 0;  // The process may be limited to a part of the device.
+  }
+  return bytes;
+}
+
 Pool::Turn::Turn(Pool& pool, c10::cuda::CUDAStream stream)
     : pool_(pool), lock_(pool.mutex_), stream_(stream) {
-  if (pool.retired_ && pool.retired_by_ != std::this_thread::get_id()) [[unlikely]] {
+  if (pool.suspended_by_ && pool.suspended_by_ != std::this_thread::get_id()) [[unlikely]] {
     throw PoolRetired();
   }
   if (pool.last_stream_) {
@@ -184,10 +205,24 @@ void Pool::wait() noexcept {
   if (!done) cudaGetLastError();
 }
 
-void Pool::retire() {
+void Pool::suspend() {
   const std::lock_guard lock(mutex_);
-  retired_by_ = std::this_thread::get_id();
+  suspended_by_ = std::this_thread::get_id();
+}
+
+void Pool::resume() {
+  const std::lock_guard lock(mutex_);
+  if (!retired_) suspended_by_.reset();
+}
+
+bool Pool::suspended() {
+  const std::lock_guard lock(mutex_);
+  return suspended_by_.has_value();
+}
+
+void Pool::retire() {
   retired_ = true;
+  suspend();
 }
 
 }  // namespace cudagraph_ext::detail

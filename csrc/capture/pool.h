@@ -15,7 +15,7 @@
 
 namespace cudagraph_ext::detail {
 
-/// Thrown instead of launching into a retired pool.
+/// Thrown instead of launching into a pool that is retired, or suspended by another thread.
 struct PoolRetired : GraphError {
   PoolRetired() : GraphError("the graph's memory now holds a tensor that is in use") {}
 };
@@ -42,11 +42,15 @@ class Pool {
   /// The one that the latest capture was given.
   [[nodiscard]] c10::cuda::CUDAStream stream() const;
   /// Keeps the stream from other pools, because a tape that outlives this one will run on it.
+  /// The next capture gets another.
   void keep_stream();
 
   /// The bytes reserved as of the last capture.
   [[nodiscard]] size_t bytes() const { return bytes_; }
   void measure();
+  /// In a capture, once torch has added a segment of this size: adds a spare one, of at most
+  /// `limit` bytes, and returns its size. See `spare_segment`.
+  size_t grow(size_t segment, size_t limit);
 
   /// The right to use the pool's memory on one stream, which ends with it.
   class Turn {
@@ -68,10 +72,14 @@ class Pool {
   /// Blocks until the last launch has finished.
   void wait() noexcept;
 
-  /// Says that tensors in the pool have escaped. From now on only this thread, which finishes the
-  /// call that made them, may take a turn.
+  /// Says that a call has tensors in the pool. Only this thread, which finishes that call, may take
+  /// a turn until `resume`.
+  void suspend();
+  void resume();
+  /// Suspends it for good, as the tensors have escaped.
   void retire();
   [[nodiscard]] bool retired() const { return retired_; }
+  [[nodiscard]] bool suspended();
 
  private:
   Pool(c10::DeviceIndex device, c10::MempoolId_t id, bool reusable, bool managed);
@@ -84,7 +92,7 @@ class Pool {
   std::atomic<size_t> bytes_ = 0;
   std::atomic<bool> retired_ = false;
   std::mutex mutex_;
-  std::thread::id retired_by_;
+  std::optional<std::thread::id> suspended_by_;
   /// Torch's own streams live for ever. Any other may be destroyed as soon as its turn is over, so
   /// an event stands for it.
   std::optional<cudaStream_t> last_stream_;

@@ -58,12 +58,17 @@ void SavedTensors::save(const at::Tensor& tensor) {
   // A storage may have been given up under its tensors, as FSDP does.
   const uintptr_t end = address(storage_data(tensor.storage())) + tensor.storage().nbytes();
   if (extent.bytes() == 0 || extent.end > end ||
-      !known_.emplace(extent.begin, extent.end, tensor.numel()).second) {
+      !known_.emplace(extent.begin, extent.end, tensor.nbytes()).second) {
     return;
   }
   const Unnoticed unnoticed;
   const at::Tensor alias = alias_of(tensor);
   saved_.emplace_back(alias, copy_of(alias));
+}
+
+bool SavedTensors::holds_all_of(const c10::Storage& storage) const {
+  const uintptr_t begin = address(storage_data(storage));
+  return known_.contains({begin, begin + storage.nbytes(), storage.nbytes()});
 }
 
 void SavedTensors::restore() const {

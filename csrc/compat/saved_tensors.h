@@ -14,6 +14,7 @@ class SavedTensors {
  public:
   /// Does nothing for elements that it holds already.
   void save(const at::Tensor& tensor);
+  [[nodiscard]] bool holds_all_of(const c10::Storage& storage) const;
   /// Writes only the tensors that differ, as another thread or stream may be using the others.
   void restore() const;
 
@@ -23,8 +24,8 @@ class SavedTensors {
   [[nodiscard]] const at::Tensor& saved(size_t index) const { return saved_[index].second; }
 
  private:
-  std::vector<std::pair<at::Tensor, at::Tensor>> saved_;  ///< An alias, and its copy.
-  std::set<std::tuple<uintptr_t, uintptr_t, int64_t>> known_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> saved_;      ///< An alias, and its copy.
+  std::set<std::tuple<uintptr_t, uintptr_t, size_t>> known_;  ///< Extents, and the bytes in each.
 };
 
 /// For tensors of one shape and dtype.

@@ -42,6 +42,23 @@ __device__ void copy_changes(const char* from, const char* original, char* to, u
   }
 }
 
+/// Makes `bytes` of the destination, from `begin` on. Rows are whole words.
+template <class Word>
+__device__ void copy_box(const Copy& copy, uint32_t begin, uint32_t bytes) {
+  const Box& box = copy.box;
+  for (uint32_t i = threadIdx.x * sizeof(Word); i < bytes; i += kCopyThreads * sizeof(Word)) {
+    const uint32_t at = begin + i;
+    const uint32_t column = at % box.to_row;
+    const uint32_t row = at / box.to_row % box.to_rows;
+    const uint64_t plane = at / box.to_row / box.to_rows;
+    const uint64_t source = (plane * box.from_rows + row) * box.from_row + column;
+    const bool inside = column < box.from_row && row < box.from_rows && plane < box.from_planes;
+    static_cast<Word*>(copy.to)[at / sizeof(Word)] =
+        inside ? static_cast<const Word*>(copy.from)[source / sizeof(Word)]
+               : static_cast<Word>(box.fill >> at % sizeof(box.fill) * 8);
+  }
+}
+
 /// The last block keeps the clock, so that no copy waits for it.
 template <uint32_t Capacity>
 __global__ void __launch_bounds__(kCopyThreads)
@@ -66,7 +83,12 @@ __global__ void __launch_bounds__(kCopyThreads)
   const char* from = static_cast<const char*>(copy.from) + begin;
   char* to = static_cast<char*>(copy.to) + begin;
   const auto misalignment = reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to);
-  if (copy.original != nullptr) {
+  if (copy.box.to_row != 0) {
+    const uintptr_t odd = misalignment | copy.box.from_row | copy.box.to_row;
+    odd % 8 == 0   ? copy_box<uint64_t>(copy, begin, bytes)
+    : odd % 2 == 0 ? copy_box<uint16_t>(copy, begin, bytes)
+                   : copy_box<uint8_t>(copy, begin, bytes);
+  } else if (copy.original != nullptr) {
     copy_changes(from, static_cast<const char*>(copy.original) + begin, to, bytes);
   } else if (misalignment % 16 == 0) {
     copy_block<uint4>(from, to, bytes);

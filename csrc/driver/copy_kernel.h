@@ -11,7 +11,7 @@ constexpr uint32_t kCopyThreads = 256;
 constexpr uint64_t kCopyBlockBytes = 16384;
 /// Most calls have few tensors, and a launch is quicker with small parameters.
 constexpr uint32_t kFewCopies = 4;
-constexpr uint32_t kManyCopies = 112;  ///< As many as fit in 4 KiB of parameters.
+constexpr uint32_t kManyCopies = 59;  ///< As many as fit in 4 KiB of parameters.
 
 template <uint32_t Capacity>
 struct CopyParameters {

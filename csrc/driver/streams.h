@@ -47,6 +47,7 @@ class BorrowedStream {
   [[nodiscard]] cudaStream_t get() const { return stream_; }
   [[nodiscard]] int priority() const { return priority_; }
   /// Never lends it again.
+  [[nodiscard]] bool kept() const { return kept_; }
   void keep() { kept_ = true; }
 
  private:

@@ -29,6 +29,7 @@ class Executable {
 
   /// If CUDA refuses one, every node goes back to what it was.
   void set_enabled(std::span<const uint32_t> nodes, bool enabled);
+  void switch_to(const std::vector<bool>& enabled);
   [[nodiscard]] const std::vector<bool>& mask() const { return enabled_; }
   /// This and `flags` ask the driver.
   [[nodiscard]] bool enabled(uint32_t node) const;
@@ -40,7 +41,6 @@ class Executable {
  private:
   Executable(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool);
   void switch_node(uint32_t node, bool enabled);
-  void switch_to(const std::vector<bool>& enabled);
 
   std::shared_ptr<Pool> pool_;
   /// The one that was instantiated. CUDA goes on naming nodes by it after an update.

@@ -1,5 +1,7 @@
 #include "launcher.h"
 
+#include <c10/cuda/CUDAGuard.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -10,6 +12,11 @@
 
 namespace cudagraph_ext::detail {
 namespace {
+
+/// Overlap costs a plan and an instantiation, which a shape that comes seldom never pays back.
+constexpr int64_t kLaunchesBeforeOverlap = 16;
+/// A clock's reading is never in the processor's cache.
+constexpr int64_t kLaunchesPerReading = 64;
 
 Contest::Timing timing_of(const Executable& executable) {
   const ClockReading reading = executable.lowered().clock->read();
@@ -25,6 +32,13 @@ void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> 
       Retired retired;
       const std::lock_guard lock(mutex_);
       require_loaded();
+      if (plan_.overlap_later && counts_.launches >= kLaunchesBeforeOverlap) [[unlikely]] {
+        start_improvement();
+        if (improvement_->task->done()) adopt_improvement(retired);
+      }
+      if (gpu_time() == 0 || counts_.launches % kLaunchesPerReading == 0) [[unlikely]] {
+        gpu_time_ = static_cast<int64_t>(timing_of(*current_).shortest);
+      }
       if (ordinary_stream_ != stream.stream() && current_->lowered().automatic_priorities)
           [[unlikely]] {
         yield_to(stream, retired);
@@ -54,11 +68,11 @@ void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> 
 }
 
 Executable& Launcher::next_contestant(Retired& retired) {
-  if (Contest::is_decided(timing_of(*current_), timing_of(*rival_))) settle(retired);
+  if (Contest::is_decided(timing_of(*current_), timing_of(*rival_))) end_contest(retired);
   return rival_ && contest_.next() == Contest::Form::Plain ? *rival_ : *current_;
 }
 
-void Launcher::settle(Retired& retired) {
+void Launcher::end_contest(Retired& retired) {
   if (!rival_) return;
   if (Contest::winner(timing_of(*current_), timing_of(*rival_)) == Contest::Form::Plain) {
     current_.swap(rival_);
@@ -66,6 +80,64 @@ void Launcher::settle(Retired& retired) {
     counts_.optimizations = 0;
   }
   retired.push_back(std::move(rival_));
+}
+
+void Launcher::start_improvement() {
+  if (improvement_) return;
+  auto improvement = std::make_unique<Improvement>();
+  improvement->task.emplace(
+      [this, &made = *improvement, plan = plan_, clock = new_clock()]() mutable {
+        try {
+          const RelaxedThread relaxed;
+          check(cudaSetDevice(device_), "choose its device");
+          plan.overlap = plan_overlap(*captured_);
+          if (!plan.overlap) return;
+          made.executable = Executable::make(lower(*captured_, plan, clock), captured_->pool(),
+                                             std::vector<bool>(captured_->size(), true));
+          made.overlap = std::move(plan.overlap);
+        } catch (const std::exception&) {
+          cudaGetLastError();  // The plain form stays.
+        }
+      });
+  improvement_ = std::move(improvement);
+}
+
+/// Toggles would make a contest unfair, so with those there is none.
+void Launcher::adopt_improvement(Retired& retired) {
+  if (improvement_->executable) improvement_->executable->switch_to(current_->mask());
+  const auto made = std::move(improvement_);
+  plan_.overlap_later = false;
+  if (!made->executable) return;
+  plan_.overlap = made->overlap;
+  rival_ = std::exchange(current_, std::move(made->executable));
+  ++counts_.instantiations;
+  ++counts_.optimizations;
+  if (std::ranges::count(current_->mask(), false) > 0) end_contest(retired);
+}
+
+void Launcher::drop_improvement(Retired& retired) {
+  if (!improvement_) return;
+  improvement_->task.reset();
+  retired.push_back(std::move(improvement_->executable));
+  improvement_.reset();
+}
+
+void Launcher::hasten() {
+  const std::lock_guard lock(mutex_);
+  const c10::cuda::CUDAGuard guard(device_);
+  if (plan_.overlap_later) start_improvement();
+}
+
+void Launcher::settle() {
+  Retired retired;
+  const std::lock_guard lock(mutex_);
+  const c10::cuda::CUDAGuard guard(device_);
+  if (plan_.overlap_later) {
+    start_improvement();
+    improvement_->task->wait();
+    adopt_improvement(retired);
+  }
+  end_contest(retired);
 }
 
 /// Node priorities override the launching stream's, so automatic ones would demote an urgent
@@ -140,6 +212,7 @@ Executable::Pointer Launcher::instantiate(const LaunchPlan& plan,
 }
 
 void Launcher::replace(LaunchPlan plan, Retired& retired) {
+  drop_improvement(retired);
   auto executable = instantiate(plan, current_->lowered().clock, current_->mask());
   retired.push_back(std::exchange(current_, std::move(executable)));
   plan_ = std::move(plan);
@@ -186,7 +259,7 @@ void Launcher::load_for_contest(std::shared_ptr<const CapturedGraph> captured, L
 void Launcher::copy_from(Launcher& original) {
   Retired retired;
   const std::scoped_lock lock(mutex_, original.mutex_);
-  original.settle(retired);
+  original.end_contest(retired);
   captured_ = original.captured_;
   plan_ = original.plan_;
   current_ = instantiate(plan_, new_clock(), original.current_->mask());
@@ -199,6 +272,7 @@ void Launcher::unload() {
   Retired retired;
   const std::lock_guard lock(mutex_);
   loaded_ = false;
+  drop_improvement(retired);
   retired.push_back(std::move(current_));
   retired.push_back(std::move(rival_));
   captured = std::move(captured_);
@@ -209,14 +283,14 @@ void Launcher::set_enabled(std::span<const uint32_t> nodes, bool enabled) {
   Retired retired;
   const std::lock_guard lock(mutex_);
   const auto changes = [&](uint32_t node) { return current_->mask()[node] != enabled; };
-  if (rival_ && std::ranges::any_of(nodes, changes)) settle(retired);
+  if (rival_ && std::ranges::any_of(nodes, changes)) end_contest(retired);
   current_->set_enabled(nodes, enabled);
 }
 
 void Launcher::set_attributes(std::vector<NodeAttribute> attributes) {
   Retired retired;
   const std::lock_guard lock(mutex_);
-  settle(retired);
+  end_contest(retired);
   LaunchPlan plan = plan_;
   plan.attributes = std::move(attributes);
   replace(std::move(plan), retired);
@@ -225,21 +299,16 @@ void Launcher::set_attributes(std::vector<NodeAttribute> attributes) {
 bool Launcher::optimize() {
   Retired retired;
   const std::lock_guard lock(mutex_);
-  settle(retired);
+  end_contest(retired);
   if (plan_.overlap || gains_nothing_) return false;
   LaunchPlan plan = plan_;
+  plan.overlap_later = false;
   plan.overlap = plan_overlap(*captured_);
   gains_nothing_ = !plan.overlap;
   if (gains_nothing_) return false;
   replace(std::move(plan), retired);
   ++counts_.optimizations;
   return true;
-}
-
-void Launcher::end_contest() {
-  Retired retired;
-  const std::lock_guard lock(mutex_);
-  settle(retired);
 }
 
 }  // namespace cudagraph_ext::detail

@@ -12,6 +12,7 @@
 #include "../policy/contest.h"
 #include "executable.h"
 #include "launch_options.h"
+#include "task.h"
 
 namespace cudagraph_ext::detail {
 
@@ -49,6 +50,14 @@ class Launcher {
   void launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
               c10::cuda::CUDAStream stream, LaunchOptions options);
 
+  /// The nanoseconds that a launch takes on the GPU, or zero if that is not known. Takes no lock.
+  [[nodiscard]] int64_t gpu_time() const { return gpu_time_.load(std::memory_order_relaxed); }
+
+  /// Has another thread look for the overlap that is due later, if any is.
+  void hasten();
+  /// Takes the final form: waits for that thread, and ends a contest.
+  void settle();
+
   [[nodiscard]] LaunchCounts counts();
   /// Null unless it is loaded.
   [[nodiscard]] std::shared_ptr<const CapturedGraph> captured();
@@ -75,7 +84,6 @@ class Launcher {
   void set_attributes(std::vector<NodeAttribute> attributes);
   /// Lets work overlap, unless it does already. Returns whether anything changed.
   bool optimize();
-  void end_contest();
 
   /// Calls `read` with the executable that is in use, under the lock.
   template <class Read>
@@ -87,18 +95,29 @@ class Launcher {
  private:
   using Retired = c10::SmallVector<Executable::Pointer, 2>;
 
+  /// The overlapped form, in the making.
+  struct Improvement {
+    std::shared_ptr<const Overlap> overlap;
+    Executable::Pointer executable;
+    std::optional<Task> task;
+  };
+
   std::shared_ptr<const Clock> new_clock();
   Executable::Pointer instantiate(const LaunchPlan& plan, std::shared_ptr<const Clock> clock,
                                   const std::vector<bool>& enabled);
   void replace(LaunchPlan plan, Retired& retired);
   Executable& next_contestant(Retired& retired);
-  void settle(Retired& retired);
+  void end_contest(Retired& retired);
+  void start_improvement();
+  void adopt_improvement(Retired& retired);
+  void drop_improvement(Retired& retired);
   void yield_to(cudaStream_t stream, Retired& retired);
 
   const std::string name_;
   const c10::DeviceIndex device_;
   std::atomic<bool> loaded_ = false;
   std::atomic<int64_t> errors_ = 0;
+  std::atomic<int64_t> gpu_time_ = 0;
 
   std::mutex mutex_;
   std::shared_ptr<const CapturedGraph> captured_;
@@ -112,6 +131,7 @@ class Launcher {
   std::vector<std::shared_ptr<const Clock>> clocks_;
   const Clock* last_clock_ = nullptr;
   LaunchCounts counts_;
+  std::unique_ptr<Improvement> improvement_;  ///< It uses the rest, so it goes first.
 };
 
 }  // namespace cudagraph_ext::detail

@@ -21,6 +21,8 @@ struct LaunchPlan {
   std::vector<Copy> gather{};
   std::vector<Copy> scatter{};
   std::shared_ptr<const Overlap> overlap{};  ///< Null for the captured order.
+  /// Whether another thread is to look for an overlap, once the graph has proved to be in use.
+  bool overlap_later = false;
   /// Whether an overlapped graph raises its longest path.
   bool automatic_priorities = true;
   std::vector<NodeAttribute> attributes{};  ///< Later ones win.

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
-#include <string_view>
 
+#include "../driver/environment.h"
 #include "../passes/passes.h"
 #include "survey.h"
 
@@ -12,10 +11,7 @@ namespace cudagraph_ext::detail {
 namespace {
 
 std::atomic<bool>& scramble_switch() {
-  static std::atomic<bool> scrambled = [] {
-    const char* value = std::getenv("CUDAGRAPH_EXT_SCRAMBLE");
-    return value != nullptr && std::string_view(value) == "1";
-  }();
+  static std::atomic<bool> scrambled = is_switched_on("CUDAGRAPH_EXT_SCRAMBLE");
   return scrambled;
 }
 
@@ -48,5 +44,6 @@ std::shared_ptr<const Overlap> plan_overlap(const CapturedGraph& captured) {
 }
 
 void scramble_overlap(bool scrambled) { scramble_switch() = scrambled; }
+bool is_overlap_scrambled() { return scramble_switch(); }
 
 }  // namespace cudagraph_ext::detail

@@ -20,5 +20,6 @@ std::shared_ptr<const Overlap> plan_overlap(const CapturedGraph& captured);
 
 /// For tests: sets `Choices::scramble` for all plans. It starts on if CUDAGRAPH_EXT_SCRAMBLE is 1.
 void scramble_overlap(bool scrambled);
+bool is_overlap_scrambled();
 
 }  // namespace cudagraph_ext::detail

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <future>
 #include <mutex>
 #include <string_view>
@@ -159,11 +158,6 @@ class SelfCheck {
   std::shared_ptr<Pool> pool_;
 };
 
-bool is_self_check_forced() {
-  const char* value = std::getenv("CUDAGRAPH_EXT_SELF_CHECK");
-  return value != nullptr && std::string_view(value) == "1";
-}
-
 }  // namespace
 
 // A new thread has none of the caller's modes.
@@ -180,7 +174,7 @@ bool is_tried_build() { return CUDAGRAPH_EXT_TORCH == 211 && CUDART_VERSION / 10
 
 std::optional<std::string> failed_self_check(c10::DeviceIndex device) {
   static std::mutex mutex;
-  static bool settled = is_tried_build() && !is_self_check_forced();
+  static bool settled = is_tried_build() && !is_switched_on("CUDAGRAPH_EXT_SELF_CHECK");
   static std::optional<std::string> failure;
   const std::lock_guard lock(mutex);
   if (settled) return failure;

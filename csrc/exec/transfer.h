@@ -25,7 +25,7 @@ class Transfer {
   [[nodiscard]] size_t size() const { return copies_.size(); }
 
   /// Sets the copies of the next launches of `exec`, which was instantiated from this graph. Their
-  /// number and sizes are those given at first. Does nothing for copies that did not change.
+  /// number is that given at first. Does nothing for copies that did not change.
   void point(cudaGraphExec_t exec, std::span<const Copy> copies);
 
   /// Makes the next `point` set every node, as it must after a new instantiation or an update.

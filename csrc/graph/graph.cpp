@@ -162,14 +162,14 @@ c10::MempoolId_t Graph::pool() const {
 
 cudaGraph_t Graph::raw_cuda_graph() {
   return editor_->read([&](const Catalog&) {
-    launcher_->end_contest();
+    launcher_->settle();
     return launcher_->inspect([](const Executable& it) { return it.lowered().graph; });
   });
 }
 
 cudaGraphExec_t Graph::raw_cuda_graph_exec() {
   return editor_->read([&](const Catalog&) {
-    launcher_->end_contest();
+    launcher_->settle();
     return launcher_->inspect([](const Executable& it) { return it.raw(); });
   });
 }

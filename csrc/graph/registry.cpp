@@ -12,6 +12,9 @@ namespace cudagraph_ext::detail {
 namespace {
 
 constexpr size_t kMostListed = 10;
+/// A wrapper may have thousands of graphs, so beyond this a name's number is not the lowest free
+/// one.
+constexpr uint64_t kMostTried = 32;
 
 struct Entry {
   uint64_t serial = 0;
@@ -91,6 +94,7 @@ Registry::View Registry::insert(std::string name, Naming naming, c10::DeviceInde
     if (naming == Naming::Unique) {
       const std::string stem = name;
       for (uint64_t number = 2; graph_table().newest(name) != nullptr; ++number) {
+        if (number == kMostTried) number = std::max(number, serial + 1);
         name = stem + "_" + std::to_string(number);
       }
     } else if (naming == Naming::Owned || holder->owner) {

@@ -81,6 +81,12 @@ std::vector<std::shared_ptr<Graph>> WrapperRules::graphs() const {
   return captured_graphs();
 }
 
+void WrapperRules::settle() const {
+  const auto all = graphs();
+  for (const auto& graph : all) graph->launcher_->hasten();
+  for (const auto& graph : all) graph->launcher_->settle();
+}
+
 void WrapperRules::require_match(std::span<const std::shared_ptr<Graph>> graphs,
                                  const Selector& selector) const {
   const auto known = history_.find(selector.key);
@@ -196,7 +202,10 @@ void WrapperRules::attach(const std::shared_ptr<Graph>& graph) {
   if (std::ranges::none_of(toggles, &Toggle::forced)) editor.require_fed();
   publish(std::move(toggles));
   editor.catch_up(attributes_);
-  std::erase_if(graphs_, [](const auto& weak) { return weak.expired(); });
+  if (graphs_.size() == graphs_.capacity()) {
+    std::erase_if(graphs_, [](const auto& weak) { return weak.expired(); });
+    graphs_.reserve(2 * graphs_.size());
+  }
   graphs_.push_back(graph);
 }
 

@@ -53,6 +53,8 @@ class WrapperRules : public std::enable_shared_from_this<WrapperRules> {
   /// take them.
   void attach(const std::shared_ptr<Graph>& graph);
   [[nodiscard]] std::vector<std::shared_ptr<Graph>> graphs() const;
+  /// Brings them all to their final form.
+  void settle() const;
 
   /// Null while nothing is disabled, which costs no lock.
   [[nodiscard]] std::shared_ptr<const Toggles> toggles() const;

@@ -6,7 +6,16 @@
 namespace cudagraph_ext::detail {
 namespace {
 
+/// Tries at a graph that need no credit, unless `max_graphs` asks for more graphs than that.
+constexpr int64_t kAllowance = 32;
+/// Beyond what replays have saved, captures may take this part of the eager time.
+constexpr int64_t kEagerShare = 20;
+constexpr int64_t kReplayHostTime = 10'000;
 constexpr int kMaxIdleObservations = 4;
+/// A model whose states come back, as adapters do, may have this many times as many.
+constexpr int kReturningStatesFactor = 8;
+/// Before it gives up on ever new states, it waits so many calls for one of them to come back.
+constexpr int kWaitsForReturn = 12;
 constexpr int kObservationDebt = 8;  ///< In replays.
 constexpr int kMaxDebt = 12 * kObservationDebt;
 /// Calls until a refused signature is tried again, if no guard would tell when that is worthwhile.
@@ -20,6 +29,7 @@ constexpr size_t kMaxPairs = 32;
 /// After this many new signatures in a row, a shape group is examined without waiting for a repeat.
 constexpr int kProbeStreak = 5;
 constexpr uint32_t kProbes = 2;
+constexpr int kCandidates = 6;
 constexpr int64_t kCloselyWatchedCalls = 32;
 constexpr int64_t kCallsPerRest = 8;
 constexpr int64_t kLongestRest = 64;
@@ -36,16 +46,44 @@ int64_t calls_between_looks(int64_t fallback_calls) {
   return std::min(fallback_calls / kCallsPerRest, kLongestRest);
 }
 
+bool is_within_allowance(const PolicyState& state) {
+  return state.callable.attempts <= std::max(kAllowance, state.limits.max_graphs.value_or(0));
+}
+
+/// Nobody knows what a try will cost, so one may overdraw the credit.
+bool affords_attempt(const PolicyState& state) {
+  return is_within_allowance(state) || state.callable.credit >= 0;
+}
+
+void count_attempt(PolicyState& state) {
+  ++state.callable.attempts;
+  if (!state.signature) return;
+  ++state.signature->idle_observations;
+  state.signature->debt += kObservationDebt;
+}
+
 Action warm_up(PolicyState& state) {
   return std::exchange(state.callable.monitored, true) ? Action::RunEagerly : Action::Monitor;
+}
+
+/// A family needs one member that was observed and then captured, before it vouches for others.
+/// Among many signatures, it takes a few observed ones for any to come back soon, and no more.
+bool awaits_first_member(const PolicyState& state) {
+  return !state.group.captured && state.group.candidates > 0 &&
+         state.callable.signatures_met > kAllowance;
 }
 
 /// A growing cache gives every call new shapes, so some of them are tried without a repeat.
 Action without_a_place(PolicyState& state) {
   const int streak = state.group.novel_streak;
-  const bool probes = !state.limits.strict && !state.group.captured && streak >= kProbeStreak &&
-                      streak < kProbeStreak + static_cast<int>(kProbes);
-  return probes ? Action::Observe : warm_up(state);
+  const bool probes = awaits_first_member(state)
+                          ? state.group.candidates < kCandidates && state.group.refusals == 0 &&
+                                !state.limits.max_graphs
+                          : !state.group.captured && state.group.candidates == 0 &&
+                                streak >= kProbeStreak &&
+                                streak < kProbeStreak + static_cast<int>(kProbes);
+  return probes && !state.limits.strict && affords_attempt(state) ? Action::Observe
+                                                                  : warm_up(state);
 }
 
 Action on(PolicyState& state, const event::Uncached& call) {
@@ -60,9 +98,10 @@ Action on(PolicyState& state, const event::Uncached& call) {
     return Action::RunSegments;
   }
   state.callable.signatures_met += novel ? 1 : 0;
-  if (!limits.may_capture) return Action::RunEagerly;
+  if (!limits.may_capture || !affords_attempt(state)) return Action::RunEagerly;
   // Among far more signatures than there are places, some come twice by mere chance.
-  const bool crowded = state.callable.signatures_met > std::max(kCrowd, 2 * limits.max_graphs);
+  const bool crowded =
+      limits.max_graphs && state.callable.signatures_met > std::max(kCrowd, 2 * *limits.max_graphs);
   const int64_t due = std::min(limits.warmup, kMaxCountedWarmup) + (crowded ? kUsesInCrowd : 0);
   return call.uses >= due ? Action::Admit : without_a_place(state);
 }
@@ -91,7 +130,7 @@ std::optional<Action> under_fallback(PolicyState& state, const event::Missed& ca
   }
   const bool due = signature.fallback_calls > signature.calls_until_retry;
   const bool hopeful = call.guards_changed.value_or(false) && signature.debt < kMaxDebt / 2;
-  if (!due && !hopeful) return Action::FallBack;
+  if ((!due && !hopeful) || !affords_attempt(state)) return Action::FallBack;
   signature.fallback = FallbackKind::None;
   signature.idle_observations = std::min(signature.idle_observations, kMaxIdleObservations - 2);
   signature.debt = std::min(signature.debt, kMaxDebt - 2 * kObservationDebt);
@@ -107,21 +146,45 @@ Action on(PolicyState& state, const event::Missed& call) {
   if (!state.limits.may_capture) return Action::RunEagerly;
   if (call.observation == Observation::TapeUnfit) return Action::ExplainTape;
   if (call.observation == Observation::Capturable) {
-    return call.busy_pairs < kMaxPairs ? Action::Capture : Action::RunEagerly;
+    const bool may =
+        call.busy_pairs == 0 || (call.busy_pairs < kMaxPairs && affords_attempt(state));
+    return may ? Action::Capture : Action::RunEagerly;
   }
   const int64_t earlier = signature.eager_calls++;
+  const int factor = state.group.states_return ? kReturningStatesFactor : 1;
+  const bool indebted = signature.debt >= kMaxDebt * factor;
+  const bool weary = indebted || signature.idle_observations >= kMaxIdleObservations * factor;
+  if (call.observation == Observation::Precedent && !weary) {
+    // Of the default warm-up, the second call is there only to be observed.
+    const int64_t warmup = state.limits.warmup == Limits().warmup ? 1 : state.limits.warmup;
+    const bool warm = signature.captured || earlier >= warmup;
+    return warm && affords_attempt(state) ? Action::Capture : Action::RunEagerly;
+  }
   if (earlier + 1 < state.limits.warmup) return warm_up(state);
-  if (signature.idle_observations >= kMaxIdleObservations || signature.debt >= kMaxDebt)
-    return Action::GiveUp;
+  if (weary) {
+    const bool waits = call.other_states && !indebted && signature.waits++ < kWaitsForReturn;
+    return waits ? Action::RunEagerly : Action::GiveUp;
+  }
+  const bool enough = awaits_first_member(state) && state.group.candidates >= kCandidates;
+  if ((enough && earlier < state.limits.warmup) || !affords_attempt(state))
+    return Action::RunEagerly;
   return earlier > 0 ? Action::Observe : Action::ObserveFirst;
 }
 
 Action on(PolicyState& state, const event::Observed& call) {
   state.callable.monitored = true;
-  if (state.signature && !call.warming_up) {
-    ++state.signature->idle_observations;
-    state.signature->debt += kObservationDebt;
-  }
+  state.group.candidates += call.capturable && !state.group.captured ? 1 : 0;
+  if (!call.warming_up) count_attempt(state);
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::Presumed&) {
+  count_attempt(state);
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::StateReturned&) {
+  state.group.states_return = true;
   return Action::None;
 }
 
@@ -140,14 +203,29 @@ Action on(PolicyState& state, const event::Refused& refusal) {
 
 Action on(PolicyState& state, const event::Captured&) {
   state.signature.value().eager_calls = 0;
-  state.group.captured = state.callable.replayed = true;
+  state.signature->captured = state.group.captured = state.callable.replayed = true;
   return Action::None;
 }
 
-Action on(PolicyState& state, const event::Replayed&) {
+Action on(PolicyState& state, const event::Replayed& call) {
   SignatureHistory& signature = state.signature.value();
-  signature.idle_observations = 0;
+  signature.idle_observations = signature.waits = 0;
   signature.debt = std::max(0, signature.debt - 1);
+  const int64_t saved = state.group.eager_time - std::max(call.gpu_time, kReplayHostTime);
+  if (call.gpu_time > 0 && saved > 0) state.callable.credit += saved;
+  return Action::None;
+}
+
+Action on(PolicyState& state, const event::Took& call) {
+  using Work = event::Took::Work;
+  int64_t& eager_time = state.group.eager_time;
+  const int64_t bound = call.work == Work::Capture ? call.time / 2 : call.time;
+  eager_time = eager_time == 0 ? bound : std::min(eager_time, bound);
+  if (call.work == Work::Eager) {
+    state.callable.credit += call.time / kEagerShare;
+  } else if (!is_within_allowance(state)) {
+    state.callable.credit -= call.time - eager_time;
+  }
   return Action::None;
 }
 

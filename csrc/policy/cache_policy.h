@@ -8,14 +8,15 @@
 namespace cudagraph_ext::detail {
 
 // When a wrapper observes, captures, falls back and tries again, as one state machine. A target and
-// each of its segments has its own state. It knows no clock but the wrapper's count of calls.
+// each of its segments has its own state. It reads no clock: events tell it how long calls took, in
+// nanoseconds.
 
 enum class FallbackKind : uint8_t { None, Segments, Eager, TooSmall };
 
 /// What the machine reads and never changes.
 struct Limits {
   int64_t warmup = 2;
-  int64_t max_graphs = 32;
+  std::optional<int64_t> max_graphs{};
   bool strict = false;
   bool is_segment = false;
   bool may_capture = true;
@@ -29,13 +30,21 @@ struct CallableHistory {
   bool too_small = false;
   int64_t rests_until = 0;   ///< Its parent leaves it alone until then.
   int64_t next_listing = 0;  ///< Of its own segments.
+  /// Tries at a new graph. The first few are free, and the rest need `credit`.
+  int64_t attempts = 0;
+  /// What replays have saved, and a share of the eager time, less what those tries have cost.
+  int64_t credit = 0;
 };
 
 /// Of the signatures that differ only in shapes and numbers.
 struct ShapeGroupHistory {
   int novel_streak = 0;
   uint32_t refusals = 0;
+  int candidates = 0;  ///< Observations that were fit for capture.
   bool captured = false;
+  bool states_return = false;  ///< The model has come back to a state that it had left.
+  /// The least, as a shape's first call also makes plans for it. Zero until it is known.
+  int64_t eager_time = 0;
 };
 
 /// Of a signature that has a place in the cache.
@@ -44,6 +53,8 @@ struct SignatureHistory {
   int idle_observations = 0;  ///< Since its last replay.
   /// Observations cost; replays pay them back. Too much debt ends the attempts for a while.
   int debt = 0;
+  int waits = 0;  ///< Calls in which it has waited for a state to come back.
+  bool captured = false;
 
   FallbackKind fallback = FallbackKind::None;
   bool guarded = false;  ///< Guards tell when the cause of the fallback may have gone.
@@ -76,21 +87,41 @@ struct NoPlace {};
 
 /// A call's signature has a place, but no graph for this call.
 struct Missed {
-  enum class Observation : uint8_t { None, Capturable, TapeUnfit };
+  enum class Observation : uint8_t {
+    None,
+    Precedent,  ///< Of another member of its family, which vouches for this one.
+    Capturable,
+    TapeUnfit,
+  };
   Observation observation = Observation::None;  ///< One whose guards hold for this call.
   size_t busy_pairs = 0;
+  bool other_states = false;             ///< It has variants for states that may come back.
   std::optional<bool> guards_changed{};  ///< Set when it is sent again after `Action::CheckGuards`.
 };
 
 struct Observed {
   bool warming_up = false;  ///< The call's own state asked for more eager calls.
+  bool capturable = false;
 };
+/// A capture on a precedent has run, whatever has come of it.
+struct Presumed {};
+/// The model is in a state again that it had left.
+struct StateReturned {};
 struct Refused {
   FallbackKind kind = FallbackKind::Segments;
   bool guarded = false;
 };
 struct Captured {};
-struct Replayed {};
+struct Replayed {
+  int64_t gpu_time = 0;  ///< Zero if it is not known yet.
+};
+
+/// Ends each call that was more than a replay.
+struct Took {
+  enum class Work : uint8_t { Eager, Examination, Capture };
+  Work work = Work::Eager;
+  int64_t time = 0;
+};
 
 /// These two bracket a call that runs as its segments.
 struct Splitting {
@@ -107,9 +138,10 @@ struct Offered {
 
 }  // namespace event
 
-using Event = std::variant<event::Uncached, event::Admitted, event::NoPlace, event::Missed,
-                           event::Observed, event::Refused, event::Captured, event::Replayed,
-                           event::Splitting, event::Split, event::Offered>;
+using Event =
+    std::variant<event::Uncached, event::Admitted, event::NoPlace, event::Missed, event::Observed,
+                 event::Presumed, event::StateReturned, event::Refused, event::Captured,
+                 event::Replayed, event::Took, event::Splitting, event::Split, event::Offered>;
 
 enum class Action : uint8_t {
   None,

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 
 #include "cache_policy.h"
 
@@ -24,5 +26,18 @@ bool has_room_for_overlap(int64_t room);
 /// A capture cannot use the blocks that torch has cached, nor free them. Whether they must go first
 /// if the pool is to grow by `growth`, with `free` bytes left on the device.
 bool must_empty_cache(int64_t growth, int64_t free);
+
+/// What a graph of so many nodes takes beside its pool, on the GPU and on the host. Torch counts
+/// neither.
+int64_t executable_bytes(size_t nodes);
+
+/// Torch never joins a pool's segments, so those that small shapes leave are of no use to larger
+/// ones. When a pool of `total` bytes has had to grow by `segment` for a new shape, this is the
+/// size of one more segment, from which that shape's other tensors are cut, and those of the next.
+size_t spare_segment(size_t total, size_t segment);
+
+/// The size that `size` is padded to: the next of `sizes`, which ascend, or else of a ladder with
+/// three rungs to the octave. Nothing if it is above the last.
+std::optional<int64_t> padded_size(int64_t size, std::span<const int64_t> sizes);
 
 }  // namespace cudagraph_ext::detail

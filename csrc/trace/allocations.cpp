@@ -37,6 +37,12 @@ Allocations::Allocations(Allocations* (*current)(), BufferLog* log) : log_(log) 
     if (listeners().count.load(std::memory_order_relaxed) == 0) return;
     if (e.action_ == TraceEntry::ALLOC && unheard_depth == 0) {
       if (Allocations* listener = current()) listener->add({e.addr_, e.addr_ + e.size_});
+    } else if (e.action_ == TraceEntry::SEGMENT_ALLOC || e.action_ == TraceEntry::SEGMENT_MAP) {
+      // An expandable segment grows in place, so its size says nothing.
+      const size_t bytes = e.action_ == TraceEntry::SEGMENT_ALLOC ? e.size_ : 1;
+      if (Allocations* listener = current()) {
+        listener->growth_ = std::max(listener->growth_.load(), bytes);
+      }
     } else if (e.action_ == TraceEntry::FREE_REQUESTED) {
       const std::lock_guard lock(listeners().mutex);
       for (Allocations* listener : listeners().all) {
@@ -90,6 +96,14 @@ Extent Allocations::find_latest(uintptr_t address) const {
   const std::lock_guard lock(mutex_);
   const Extent* block = latest_.find(address);
   return block == nullptr ? Extent{} : *block;
+}
+
+std::vector<uintptr_t> Allocations::live() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<uintptr_t> begins;
+  begins.reserve(live_.size());
+  for (const auto& [begin, _] : live_) begins.push_back(begin);
+  return begins;
 }
 
 size_t Allocations::live_count() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <map>
 #include <mutex>
@@ -30,6 +31,11 @@ class Allocations {
   [[nodiscard]] size_t live_count() const;
   [[nodiscard]] size_t total_count() const;
   [[nodiscard]] size_t peak_bytes() const;
+  /// Where the live blocks begin.
+  [[nodiscard]] std::vector<uintptr_t> live() const;
+  /// The size of the largest segment that torch has taken from the device for the call since this
+  /// was last asked, or zero.
+  size_t take_growth() { return growth_.exchange(0); }
   /// Leaves a block out of `live_count`, as it is meant to outlive the call.
   void forget(uintptr_t address);
 
@@ -55,6 +61,7 @@ class Allocations {
   size_t total_ = 0;
   size_t bytes_ = 0;
   size_t peak_ = 0;
+  std::atomic<size_t> growth_ = 0;
 };
 
 }  // namespace cudagraph_ext::detail

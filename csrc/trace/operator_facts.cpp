@@ -1,5 +1,6 @@
 #include "operator_facts.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
@@ -71,6 +72,7 @@ OperatorFacts describe(const c10::OperatorHandle& handle) {
   facts.reads_to_host = is_one_of(name, {"_local_scalar_dense", "nonzero", "_unique", "_unique2",
                                          "unique_dim", "unique_consecutive"});
   facts.copies = name == "copy_";
+  facts.cudnn = has_one_of(name, {"cudnn_convolution", "cudnn_rnn"});
   facts.cudnn_rnn = name == "_cudnn_rnn";
   facts.transforms = name.starts_with("_fft_");
   return facts;
@@ -111,6 +113,20 @@ Effect effect_on(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> ar
                         !arguments[facts.training_argument].isBool() ||
                         arguments[facts.training_argument].toBool();
   return training ? Effect::Updates : Effect::Reads;
+}
+
+double rounding_of(const OperatorFacts& facts, const at::Tensor& result) {
+  constexpr double kTenBits = 0x1p-10;
+  constexpr double kSevenBits = 0x1p-7;
+  const at::ScalarType dtype = result.scalar_type();
+  if (dtype == at::kHalf) return kTenBits;
+  if (c10::isReducedFloatingType(dtype)) return kSevenBits;
+  if (dtype != at::kFloat || !(facts.multiplies || facts.cudnn)) return 0;
+  const at::Float32Precision precision = at::globalContext().float32Precision(
+      at::Float32Backend::CUDA, facts.multiplies  ? at::Float32Op::MATMUL
+                                : facts.cudnn_rnn ? at::Float32Op::RNN
+                                                  : at::Float32Op::CONV);
+  return precision == at::Float32Precision::TF32 ? kTenBits : 0;
 }
 
 double estimate_flops(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments) {

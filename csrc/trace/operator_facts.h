@@ -38,6 +38,7 @@ struct OperatorFacts {
   bool multiplies = false;  ///< It may use the cuBLAS workspace.
   bool reads_to_host = false;
   bool copies = false;
+  bool cudnn = false;
   bool cudnn_rnn = false;
   bool transforms = false;  ///< It runs cuFFT's plans.
 };
@@ -63,6 +64,9 @@ inline c10::ArrayRef<c10::IValue> results_of(const OperatorFacts& facts,
   const c10::ArrayRef<c10::IValue> stack = event.outputs();
   return stack.slice(stack.size() - std::min(stack.size(), facts.results));
 }
+
+/// The relative rounding of the arithmetic that gave `result`, or zero if a float's or finer.
+double rounding_of(const OperatorFacts& facts, const at::Tensor& result);
 
 /// A rough count for products, convolutions and attention, and zero for all else.
 double estimate_flops(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <c10/core/Stream.h>
 
 #include <atomic>
@@ -42,9 +43,10 @@ struct Trace {
   std::vector<Instruction> instructions;
   /// The operators outside backward passes, with their shapes and scalar arguments.
   uint64_t fingerprint = 0;
-  uint64_t constants = 0;  ///< A hash of the constants that it uploaded.
-  size_t launches = 0;     ///< Operators that did work on a GPU.
-  size_t fft_plans = 0;    ///< At most this many of cuFFT's plans were used.
+  std::unordered_set<uint64_t> operators;  ///< The hashes of their names.
+  uint64_t constants = 0;                  ///< A hash of the constants that it uploaded.
+  size_t launches = 0;                     ///< Operators that did work on a GPU.
+  size_t fft_plans = 0;                    ///< At most this many of cuFFT's plans were used.
   std::optional<c10::DeviceIndex> device;
   std::optional<Reason> objection;  ///< The first.
   /// Whether an objection was about more than moving data between the GPU and the CPU.
@@ -52,7 +54,12 @@ struct Trace {
   bool several_devices = false;
   bool ran_backward = false;
   bool rnn_dropout = false;
-  bool foreign = false;  ///< It ran an extension's code, which may launch on any stream.
+  bool foreign = false;   ///< It ran an extension's code, which may launch on any stream.
+  bool launched = false;  ///< It launched a kernel outside any operator.
+  bool drew = false;      ///< It ran an operator that may draw random numbers.
+  std::vector<at::Generator> generators;  ///< Those that operators were given.
+  /// The relative rounding of its coarsest arithmetic on the GPU, if that is worse than a float's.
+  double rounding = 0;
   std::unordered_set<c10::Stream> streams;  ///< Those that it recorded or awaited an event on.
   /// For each wrapper that it called, whether that has disabled nodes.
   std::vector<std::shared_ptr<const std::atomic<bool>>> inner_toggles;

@@ -196,14 +196,9 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
       for (const c10::IValue& value : arguments_of(facts, event))
         hash = fingerprint_of(value, hash);
       trace_.fingerprint = hash;
+      trace_.operators.insert(facts.hash);
     }
-    constexpr size_t kDropout = 11;
-    constexpr size_t kTrain = 12;
-    if (facts.cudnn_rnn && arguments_of(facts, event)[kTrain].toBool()) {
-      trace_.rnn_dropout |= arguments_of(facts, event)[kDropout].toDouble() > 0;
-    }
-    if (facts.transforms) trace_.fft_plans += arguments_of(facts, event)[1].toListRef().size();
-    trace_.foreign |= facts.foreign;
+    note_libraries(facts, arguments_of(facts, event));
   }
   if (probe_ == nullptr) return;
   if (outermost || !facts.delegates) record_operands(context, event);
@@ -242,6 +237,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
       if (facts.mutates) note_tensor(context, tensor, Effect::Overwrites);
       const std::lock_guard lock(mutex_);
       if (tensor.is_cuda() && !trace_.device) trace_.device = tensor.get_device();
+      if (tensor.is_cuda()) trace_.rounding = std::max(trace_.rounding, rounding_of(facts, tensor));
       footprint_.made(tensor);
     });
   }

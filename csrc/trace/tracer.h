@@ -63,6 +63,8 @@ class Tracer : public c10::DebugInfoBase {
   /// Whether this thread is inside a traced operator.
   static bool in_operator();
 
+  /// A tracer that is kept beyond its call still hears of the blocks that are freed.
+  std::shared_ptr<Tracer> share() { return self_.lock(); }
   Trace& trace() { return trace_; }
   Footprint& footprint() { return footprint_; }
   Allocations& allocations() { return allocations_; }
@@ -101,6 +103,7 @@ class Tracer : public c10::DebugInfoBase {
   void start_operator(Context& context, const at::RecordFunction& event);
   void end_operator(Context& context, const at::RecordFunction& event);
   void note_arguments(Context& context, const at::RecordFunction& event);
+  void note_libraries(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);
   void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
   void note_transfer(Context& context, const at::RecordFunction& event);
   bool is_constant_upload(const at::Tensor& target, const at::Tensor& source);

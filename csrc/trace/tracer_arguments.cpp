@@ -41,6 +41,26 @@ bool Tracer::is_constant_upload(const at::Tensor& target, const at::Tensor& sour
          !at::globalContext().isPinnedPtr(storage_data(source.storage()), at::kCUDA);
 }
 
+/// The state outside its tensors that an operator uses. Hold the lock.
+void Tracer::note_libraries(const OperatorFacts& facts,
+                            c10::ArrayRef<const c10::IValue> arguments) {
+  constexpr size_t kDropout = 11;
+  constexpr size_t kTrain = 12;
+  if (facts.cudnn_rnn && arguments[kTrain].toBool()) {
+    trace_.rnn_dropout |= arguments[kDropout].toDouble() > 0;
+  }
+  if (facts.transforms) trace_.fft_plans += arguments[1].toListRef().size();
+  trace_.foreign |= facts.foreign;
+  trace_.drew |= facts.draws && facts.understood;
+  if (facts.generator_argument >= 0 && arguments[facts.generator_argument].isGenerator()) {
+    at::Generator generator = arguments[facts.generator_argument].toGenerator();
+    if (generator.defined() && generator.device().is_cuda() &&
+        std::ranges::count(trace_.generators, generator) == 0) {
+      trace_.generators.push_back(std::move(generator));
+    }
+  }
+}
+
 void Tracer::note_arguments(Context& context, const at::RecordFunction& event) {
   const OperatorFacts& facts = *context.facts;
   const auto arguments = arguments_of(facts, event);

@@ -17,6 +17,7 @@ uint32_t Tracer::begin_launch(bool foreign) {
   ++open_launches_;
   const std::lock_guard lock(mutex_);
   trace_.foreign |= foreign;
+  trace_.launched = true;
   return count.value_or(0);
 }
 

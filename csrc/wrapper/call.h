@@ -53,6 +53,9 @@ class Watch {
   virtual bool warming_up() { return false; }
   /// Whether no call at all can match it any more.
   virtual bool expired() { return false; }
+  /// For one that holds: whether a new watch would be no other, so that it can serve a call with
+  /// other arguments.
+  virtual bool is_current() { return true; }
   /// Whether the code may look at gradients without running an operator on them.
   virtual bool reads_gradients() { return false; }
 };
@@ -80,6 +83,10 @@ class EffectMonitor : public Monitor {
   [[nodiscard]] virtual bool disturbed() const { return false; }
   /// Whether the call asked if it is being captured, and so may take another path when it is.
   [[nodiscard]] virtual bool asked_if_capturing() const { return false; }
+  /// Whether the call ran a compiler's code, which may be made anew for other sizes.
+  [[nodiscard]] virtual bool specializes() const { return true; }
+  /// Whether code outside torch may have kept the address of a tensor.
+  [[nodiscard]] virtual bool exposed_memory() const { return is_native(); }
   /// Whether the call left a tape that reruns the user's code, as checkpointing does.
   [[nodiscard]] virtual bool recomputes() const { return false; }
 };
@@ -87,11 +94,21 @@ class EffectMonitor : public Monitor {
 /// A result with its tensors taken out. Only the frontend that made it looks inside.
 struct ResultShape {
   virtual ~ResultShape() = default;
+  /// Whether another of the same frontend has this structure and these plain values.
+  [[nodiscard]] virtual bool equals(const ResultShape& other) const = 0;
 };
 
 struct Result {
   std::shared_ptr<const ResultShape> shape;
   Tensors tensors;
+};
+
+/// One of a call's arguments, as its user would speak of it.
+struct Argument {
+  std::optional<int64_t> position;
+  std::string name;             ///< Empty if it has none.
+  std::optional<size_t> input;  ///< If it is a tensor.
+  std::string type;             ///< If it is neither a tensor nor none.
 };
 
 /// Thrown by a frontend that cannot take a value apart, and inside the engine.
@@ -117,6 +134,9 @@ class Call {
   WrapperRules* rules = nullptr;
   /// Copies into graph memory that come before its first node, beside those of `inputs`.
   std::vector<Copy> refills;
+  /// Whether it stands for `user_call()` with padded inputs, so that only a replay's result is of
+  /// use.
+  bool padded = false;
 
   /// Runs the target on the caller's arguments.
   virtual void run() = 0;
@@ -128,6 +148,7 @@ class Call {
     run();
     return false;
   }
+  [[nodiscard]] virtual std::vector<Argument> arguments() { return {}; }
   /// Whether the last run changed a container among the arguments that it was given.
   virtual bool changed_arguments() = 0;
 

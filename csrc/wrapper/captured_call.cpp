@@ -12,6 +12,7 @@
 #include "../capture/fft_plans.h"
 #include "../compat/versions.h"
 #include "../graph/options.h"
+#include "padding/padding.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -82,7 +83,8 @@ Match CapturedCall::check(at::TensorList tensors) const {
   return gradients.hold() && !entangled(tensors) && !toggled ? Match::Holds : Match::Differs;
 }
 
-Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Position>* positions) {
+Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Position>* positions,
+                          Padding* padding) {
   Pool& pool = *recording().pool;
   const c10::cuda::CUDAGuard device(pool.device());
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(pool.device());
@@ -107,6 +109,7 @@ Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Positi
   inputs.gather(tensors, gather);
   inputs.scatter(tensors, scatter);
   const Outputs::Storages storages = outputs.allocate(scatter);
+  if (padding != nullptr) padding->reshape(*this, tensors, gather, scatter);
   const size_t first_rng_store = gather.size();
   const auto launch = [&] { launcher->launch(gather, scatter, stream, launch_options()); };
   // A launch may wait for a generator that a capture holds, and that capture for the interpreter.
@@ -135,6 +138,7 @@ Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Positi
   Tensors built = outputs.build(storages, tensors);
   gradients.after_launch(built);
   built.resize(result_count);
+  if (padding != nullptr) padding->trim(built, tensors);
   if (!spent.empty()) mark_spent(built, spent);
   return built;
 }

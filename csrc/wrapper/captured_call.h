@@ -14,6 +14,8 @@
 
 namespace cudagraph_ext::detail {
 
+class Padding;
+
 /// How far a call moves the versions of outside tensors on, with one tensor for each counter.
 using VersionBumps = std::vector<std::pair<WeakTensor, uint32_t>>;
 
@@ -37,14 +39,17 @@ struct CapturedCall {
   /// Whether it is good for a call of its signature with these tensors.
   [[nodiscard]] Match check(at::TensorList tensors) const;
   /// Replays it on the current stream, and returns the tensors of the result. `positions` gets
-  /// where each generator stood. Throws StillOnLoan, before it does anything, if it must not.
-  Tensors run(Call& call, at::TensorList tensors, std::vector<Position>* positions = nullptr);
+  /// where each generator stood. With `padding`, the launch pads the tensors and trims the result.
+  /// Throws StillOnLoan, before it does anything, if it must not.
+  Tensors run(Call& call, at::TensorList tensors, std::vector<Position>* positions = nullptr,
+              Padding* padding = nullptr);
 
   [[nodiscard]] const Recording& recording() const { return source->recording(); }
 
   std::shared_ptr<const CapturedGraph> source;
   std::shared_ptr<Launcher> launcher;
   std::shared_ptr<Graph> graph;  ///< The user's view of `launcher`, which may reset it.
+  std::shared_ptr<void> charge;  ///< Its share of the wrapper's memory.
   std::shared_ptr<const ResultShape> shape;
   Inputs inputs;
   Outputs outputs;

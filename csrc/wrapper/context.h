@@ -6,10 +6,11 @@
 #include "../graph/options.h"
 #include "../graph/wrapper_rules.h"
 #include "../policy/cache_policy.h"
+#include "cache/graph_memory.h"
 #include "call.h"
 #include "diagnostics.h"
-#include "graph_memory.h"
 #include "graphed_options.h"
+#include "padding/padder.h"
 
 namespace cudagraph_ext::detail {
 
@@ -36,6 +37,7 @@ struct WrapperContext {
   const std::shared_ptr<WrapperRules> rules = WrapperRules::make(name, options.attributes);
   Diagnostics diagnostics{name, options.strict};
   GraphMemory memory{options.max_memory};
+  Padder padder{options.pad, diagnostics};
   std::atomic<int64_t> calls = 0;
   std::atomic<bool> frozen = false;
 };

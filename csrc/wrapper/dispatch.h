@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "call_cache.h"
+#include "cache/call_cache.h"
 #include "context.h"
 
 namespace cudagraph_ext::detail {
@@ -11,8 +11,14 @@ namespace cudagraph_ext::detail {
 /// says. The user's code and the frontend's never run under the cache's lock.
 class Dispatch {
  public:
-  Dispatch(const std::shared_ptr<WrapperContext>& context, CallCache& cache, Call& call)
-      : context_(context), cache_(cache), call_(call) {}
+  /// With `padding`, the signature is the padded one. Only graphs see the padded inputs.
+  Dispatch(const std::shared_ptr<WrapperContext>& context, CallCache& cache, Call& call,
+           Padding* padding = nullptr)
+      : context_(context),
+        cache_(cache),
+        call_(call),
+        padding_(padding),
+        limits_(context->limits(cache.segment)) {}
 
   void run();
   /// For a call that has no signature, too.
@@ -23,38 +29,65 @@ class Dispatch {
  private:
   bool replay(const Variants& variants);
   Gate::Inside enter_gate();
-  void run_call();
+  void run_call(EffectMonitor* monitor = nullptr);
   void launch(const Variant& variant);
-  /// Hold the cache's lock for the first of these.
+  /// Hold the cache's lock for the first two of these.
   Action advance(const Event& event);
+  void visit_family(Family& family);
   Action decide(const Event& event);
   void act(Action action);
+  void meet_uncached();
   void admit();
+  void find_family();
   void miss(std::optional<bool> guards_changed = std::nullopt);
   void fall_back(const Fallback& fallback);
   void give_up();
   void refuse(Fallback fallback);
-  void run_monitored();
+
+  // In dispatch_capture.cpp.
   void observe_call(bool warm);
+  void join_family(const std::shared_ptr<Observation>& seen);
   void drop_dead_variants();
+  void capture_member();
   void capture(const std::shared_ptr<Observation>& seen);
-  std::optional<RecorderSettings> find_memory(const Observation& seen);
-  Variant finish_call(const std::shared_ptr<Observation>& seen, Recorded recorded,
-                      const RecorderSettings& settings, const std::shared_ptr<Call>& kept);
-  void forget(const std::shared_ptr<Observation>& seen, const std::optional<Reason>& reason);
-  void keep(const Variant& variant, const std::shared_ptr<Pool>& pool);
+  struct Memory;
+  std::optional<Memory> find_memory(const Observation& seen);
+  std::shared_ptr<Lease> take_shared_lease(c10::DeviceIndex device);
+  void forget(const std::shared_ptr<Observation>& seen, const std::optional<Reason>& reason,
+              bool warns_family);
+  void keep(const Variant& variant, const Memory& memory, uint64_t pattern, size_t peak_bytes);
+
+  // In padding/dispatch_padding.cpp.
+  PaddedCall& padded_call();
+  bool on_the_side(const Observation& seen, c10::function_ref<void()> work);
+  bool trusts_padding(Family& family, const Observation& seen);
+  bool prepare_padded(const Observation& seen);
+  std::shared_ptr<Observation> observe_padded(const Observation& precedent);
+  bool can_trim(const CapturedCall& captured);
+  void share_trims(Family& family, Trims trims);
+  void stop_padding(const std::string& cause);
+  void launch_padded(const Variant& variant);
 
   const std::shared_ptr<WrapperContext>& context_;
   CallCache& cache_;
   Call& call_;
+  Padding* padding_;
+  const Limits limits_;
+  std::unique_ptr<PaddedCall> padded_call_;
   std::shared_ptr<Entry> entry_;
+  std::shared_ptr<ShapeGroup> group_;         ///< Set only if the call began without an entry.
   std::shared_ptr<const Fallback> fallback_;  ///< The entry's, as of the last decision.
   uint32_t uses_ = 0;
-  std::shared_ptr<Observation> ready_;  ///< Matches this call, and has no graph that is free.
+  std::shared_ptr<Observation> ready_;      ///< Matches this call, and has no graph that is free.
+  std::shared_ptr<Family> family_;          ///< Its watch holds for this call.
+  std::shared_ptr<Observation> precedent_;  ///< The family's, if its watch is current too.
+  bool may_presume_ = false;
   std::shared_ptr<Watch> differing_;
+  bool other_states_ = false;
   Variants stale_;
-  Variants dropped_;
+  Dropped dropped_;
   size_t busy_pairs_ = 0;
+  event::Took::Work work_ = event::Took::Work::Eager;
   bool replayed_ = false;
 };
 

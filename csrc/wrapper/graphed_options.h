@@ -8,6 +8,7 @@
 
 #include "../graph/kernel_node_attribute.h"
 #include "../ir/node_filter.h"
+#include "padding/pad.h"
 
 namespace cudagraph_ext {
 
@@ -16,10 +17,11 @@ struct GraphedOptions {
   std::optional<std::string> name;
   int64_t warmup = 2;
   bool strict = false;
-  int64_t max_graphs = 32;
+  std::optional<int64_t> max_graphs;  ///< If not given, only memory bounds the cache.
   std::optional<int64_t> max_memory;  ///< Bytes; a quarter of the device's if not given.
   bool optimize = true;
   std::vector<std::pair<NodeFilter, KernelNodeAttribute>> attributes;
+  std::vector<Pad> pad{};
 
   /// Throws `std::invalid_argument` for a value that is out of range.
   void validate() const;

@@ -1,11 +1,14 @@
 #include "observation.h"
 
+#include <ATen/cuda/tunable/Tunable.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/hash.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -83,30 +86,6 @@ std::optional<Reason> audit_outside(const Outside& outside) {
   return std::nullopt;
 }
 
-std::optional<Reason> audit_result(at::TensorList result, Tracer& tracer,
-                                   const EffectMonitor& monitor, Observation& seen) {
-  for (const at::Tensor& tensor : result) {
-    if (!tensor.defined()) continue;
-    if (!is_replayable(tensor)) {
-      return because("returns a sparse, nested, conjugated or subclassed tensor",
-                     "Return a dense tensor, and convert it outside the call.");
-    }
-    seen.needs_tape |= tensor.requires_grad() && !tensor.is_leaf() &&
-                       !leads_to(tensor, tracer.trace().spent_nodes);
-    tracer.allocations().forget(address(storage_data(tensor.storage())));
-  }
-  if (seen.needs_tape && (tracer.trace().ran_backward || monitor.recomputes())) {
-    return because("runs a backward pass or a checkpoint, and leaves more of one to its caller",
-                   "Wrap the whole step, with its last backward pass.");
-  }
-  if (seen.needs_tape && overlap_under_autograd(result)) {
-    return because("returns a tensor that needs gradients, and also a view of it",
-                   "Take the view outside the call, or return a clone.");
-  }
-  seen.leaves_alive = tracer.allocations().live_count() > 0;
-  return std::nullopt;
-}
-
 void learn_outside(Observation& seen, const Outside& outside, const Trace& trace) {
   for (const OutsideStorage& guard : outside.storages) {
     if (guard.written) seen.written.push_back(guard);
@@ -158,16 +137,25 @@ std::optional<c10::DeviceIndex> device_of(Call& call, Tracer& tracer) {
   return input != call.inputs.end() ? input->get_device() : c10::cuda::current_device();
 }
 
-std::optional<Fallback> judge_size(Tracer& tracer, size_t input_bytes, at::TensorList result) {
-  CallSize size{tracer.trace().launches, tracer.allocations().total_count(), input_bytes};
-  for (const at::Tensor& tensor : result)
-    size.copied_bytes += tensor.defined() ? tensor.storage().nbytes() : 0;
-  const FallbackKind kind = weigh_segment(size);
-  if (kind == FallbackKind::None) return std::nullopt;
-  constexpr const char* kCopiesNote =
-      "Pieces that would spend more on copying their inputs and results than they save run "
-      "eagerly.";
-  return Fallback{kind, {}, kind == FallbackKind::Eager ? kCopiesNote : "", {}};
+bool autotunes() {
+  return at::globalContext().benchmarkCuDNN() ||
+         at::cuda::tunable::getTuningContext()->IsTunableOpEnabled();
+}
+
+void learn_for_family(Observation& seen, Tracer& tracer, const EffectMonitor& monitor) {
+  const Trace& trace = tracer.trace();
+  seen.pattern = pattern_of(trace);
+  seen.generalizes = !seen.foreign && !trace.launched && !monitor.specializes() &&
+                     trace.streams.empty() && !autotunes() &&
+                     std::ranges::all_of(trace.instructions, &Instruction::understood);
+  Footprint held(tracer.allocations());
+  for (const at::Tensor& tensor : seen.watch->tensors()) {
+    if (is_plain(*tensor.unsafeGetTensorImpl())) held.use(tensor, false, nullptr);
+  }
+  seen.held = std::make_shared<const Outside>(held.outside());
+  seen.drew = trace.drew;
+  seen.generators = trace.generators;
+  seen.rounding = trace.rounding;
 }
 
 }  // namespace
@@ -220,8 +208,44 @@ std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState
   return audit_outside(tracer.footprint().outside());
 }
 
+bool needs_tape(at::TensorList result, const Trace& trace) {
+  return std::ranges::any_of(result, [&](const at::Tensor& tensor) {
+    return tensor.defined() && tensor.requires_grad() && !tensor.is_leaf() &&
+           !leads_to(tensor, trace.spent_nodes);
+  });
+}
+
+std::optional<Reason> audit_result(at::TensorList result, const Trace& trace,
+                                   const EffectMonitor& monitor) {
+  if (std::ranges::any_of(result, [](auto& it) { return it.defined() && !is_replayable(it); })) {
+    return because("returns a sparse, nested, conjugated or subclassed tensor",
+                   "Return a dense tensor, and convert it outside the call.");
+  }
+  if ((trace.ran_backward || monitor.recomputes()) && needs_tape(result, trace)) {
+    return because("runs a backward pass or a checkpoint, and leaves more of one to its caller",
+                   "Wrap the whole step, with its last backward pass.");
+  }
+  if (overlap_under_autograd(result) && needs_tape(result, trace)) {
+    return because("returns a tensor that needs gradients, and also a view of it",
+                   "Take the view outside the call, or return a clone.");
+  }
+  return std::nullopt;
+}
+
+std::optional<Fallback> judge_size(Tracer& tracer, size_t input_bytes, at::TensorList result) {
+  CallSize size{tracer.trace().launches, tracer.allocations().total_count(), input_bytes};
+  for (const at::Tensor& tensor : result)
+    size.copied_bytes += tensor.defined() ? tensor.storage().nbytes() : 0;
+  const FallbackKind kind = weigh_segment(size);
+  if (kind == FallbackKind::None) return std::nullopt;
+  constexpr const char* kCopiesNote =
+      "Pieces that would spend more on copying their inputs and results than they save run "
+      "eagerly.";
+  return Fallback{kind, {}, kind == FallbackKind::Eager ? kCopiesNote : "", {}};
+}
+
 Verdict observe(Call& call, ObservationSettings settings) {
-  const std::shared_ptr<Watch> before = call.watch();
+  const std::shared_ptr<Watch> before = settings.watch ? settings.watch : call.watch();
   const InputState input_state(call.inputs);
   const Inputs inputs(call.inputs);
   const Modes modes = Modes::current();
@@ -289,13 +313,18 @@ Verdict observe(Call& call, ObservationSettings settings) {
   } catch (const Refusal& refusal) {
     reason = refusal.reason;
   }
-  if (!reason) reason = audit_result(result, tracer, *monitor, *seen);
+  if (!reason) reason = audit_result(result, trace, *monitor);
   if (reason) {
     return Fallback{FallbackKind::Segments, reason, {}, changed ? nullptr : seen->watch};
   }
   if (settings.segment) {
     if (auto fallback = judge_size(tracer, inputs.bytes(), result)) return *fallback;
   }
+  seen->needs_tape = needs_tape(result, trace);
+  for (const at::Tensor& tensor : result) {
+    if (tensor.defined()) tracer.allocations().forget(address(storage_data(tensor.storage())));
+  }
+  seen->leaves_alive = tracer.allocations().live_count() > 0;
   seen->fingerprint = trace.fingerprint;
   seen->constants = trace.constants;
   seen->device = *device;
@@ -305,6 +334,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->vetted = !monitor->found_new_code();
   seen->exclusive = trace.ran_backward || !trace.streams.empty();
   learn_outside(*seen, tracer.footprint().outside(), trace);
+  learn_for_family(*seen, tracer, *monitor);
   if (seen->needs_tape) {
     // Whoever hooks such a result does so from the first call on, and is found out in time.
     on_inner_hook(result, [weak = std::weak_ptr(seen)] {
@@ -312,6 +342,27 @@ Verdict observe(Call& call, ObservationSettings settings) {
     });
   }
   return seen;
+}
+
+std::shared_ptr<Observation> presume(const Observation& precedent, Call& call) {
+  // Under a toggle no capture can be left, which is all that a surprise allows.
+  if (call.toggles || audit_inputs(call.inputs, *precedent.watch) ||
+      holds_input(*precedent.watch, call.inputs)) {
+    return nullptr;
+  }
+  auto seen = std::make_shared<Observation>(static_cast<const Findings&>(precedent));
+  seen->presumed = true;
+  seen->fingerprint = seen->constants = std::nullopt;
+  seen->holds_input = false;
+  seen->reuses_weights = true;  // A loop may run once for one size, and often for another.
+  seen->lends = precedent.lends.load();
+  return seen;
+}
+
+uint64_t pattern_of(const Trace& trace) {
+  const uint64_t operators = std::reduce(trace.operators.begin(), trace.operators.end());
+  return c10::get_hash(operators, trace.constants, trace.device.value_or(-1), trace.ran_backward,
+                       trace.launched, trace.streams.size(), trace.generators.size());
 }
 
 }  // namespace cudagraph_ext::detail

@@ -14,7 +14,7 @@
 namespace cudagraph_ext::detail {
 
 /// What an eager call showed of a call that can be captured.
-struct Observation {
+struct Findings {
   std::shared_ptr<Watch> watch;
   std::optional<uint64_t> fingerprint;
   std::optional<uint64_t> constants;
@@ -34,9 +34,25 @@ struct Observation {
   bool exclusive = false;
   std::vector<WeakTensor> used;  ///< For a trial: the outside tensors that operators used.
 
+  // What it says of the calls with other sizes.
+  uint64_t pattern = 0;
+  /// All its kernels are ATen's, and none is tuned or planned by the call before.
+  bool generalizes = false;
+  std::shared_ptr<const Outside> held;  ///< The watched tensors, as they were.
+  bool drew = false;
+  std::vector<at::Generator> generators;
+  double rounding = 0;
+
   /// Whether a capture of it that goes wrong must be thrown away, and the call be repeated. What it
   /// has recorded by then may be no part of the eager call.
   [[nodiscard]] bool cannot_be_left() const { return foreign || holds_input || asked_if_capturing; }
+};
+
+struct Observation : Findings {
+  explicit Observation(Findings findings = {}) : Findings(std::move(findings)) {}
+
+  /// It is another signature's, so the capture must show that this call is of the same kind.
+  bool presumed = false;
 
   // What later calls add.
   std::atomic<size_t> bytes = 0;  ///< The size of a pool that holds it, as far as is known.
@@ -66,6 +82,7 @@ struct ObservationSettings {
   bool segment = false;
   /// Whether a call like it has run before, so that a change of state is no lazy set-up.
   bool warm = true;
+  std::shared_ptr<Watch> watch{};  ///< One that holds and is current saves a walk over the state.
 };
 
 /// Whether the call may be asked about CUDA. A forked child may call a wrapper on the CPU.
@@ -73,6 +90,13 @@ bool may_use_gpu(const Call& call);
 
 /// Makes the call eagerly, under a trace.
 Verdict observe(Call& call, ObservationSettings settings);
+
+/// What may be expected of a call like an observed one but for its sizes. Null if its arguments
+/// need an observation of their own.
+std::shared_ptr<Observation> presume(const Observation& precedent, Call& call);
+
+/// Which operators a call ran, and what it uploaded, whatever their number and sizes.
+uint64_t pattern_of(const Trace& trace);
 
 /// The layouts and flags of a call's inputs, which a graph cannot change for its caller.
 class InputState {
@@ -91,6 +115,13 @@ class InputState {
 /// objection. Both an observation and a capture must pass this.
 std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
                             Tracer& tracer);
+
+/// Whether a result leaves a backward pass to the caller.
+bool needs_tape(at::TensorList result, const Trace& trace);
+std::optional<Reason> audit_result(at::TensorList result, const Trace& trace,
+                                   const EffectMonitor& monitor);
+/// What a segment of this size does instead, if a graph would not pay.
+std::optional<Fallback> judge_size(Tracer& tracer, size_t input_bytes, at::TensorList result);
 
 /// Why a call that changed what `watch` watches cannot be captured.
 Reason changed_state(Watch& watch);

@@ -1,6 +1,7 @@
 #include "outputs.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/strides.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include <algorithm>
@@ -191,6 +192,22 @@ Copy Outputs::refill(size_t output, const at::Tensor& tensor) const {
 bool Outputs::is_passed_through(size_t index) const {
   const Output& output = tensors_[index];
   return output.kind == Kind::Input || output.kind == Kind::Kept || output.kind == Kind::Repeated;
+}
+
+std::optional<size_t> Outputs::viewed_input(size_t index) const {
+  const Output& output = tensors_[index];
+  return output.kind == Kind::InputView ? std::optional<size_t>(output.index) : std::nullopt;
+}
+
+bool Outputs::is_solid(size_t index) const {
+  const Output& output = tensors_[index];
+  const auto shares_buffer = [&](const Output& other) {
+    return other.kind == Kind::New && other.index == output.index;
+  };
+  const Placement& placement = output.placement;
+  return is_new(index) && !buffers_[output.index].lent && placement.offset == 0 &&
+         std::ranges::equal(placement.strides, c10::contiguous_strides(placement.sizes)) &&
+         std::ranges::count_if(tensors_, shares_buffer) == 1;
 }
 
 std::vector<Access> Outputs::reads() const {

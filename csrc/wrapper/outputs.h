@@ -38,6 +38,11 @@ class Outputs {
   [[nodiscard]] bool is_new(size_t index) const { return tensors_[index].kind == Kind::New; }
   /// Whether it is the very tensor that the caller passed or that the model holds.
   [[nodiscard]] bool is_passed_through(size_t index) const;
+  /// Which input it is a view of, if any.
+  [[nodiscard]] std::optional<size_t> viewed_input(size_t index) const;
+  [[nodiscard]] const Placement& placement(size_t index) const { return tensors_[index].placement; }
+  /// Whether it is copied out, and is contiguous and alone in its storage.
+  [[nodiscard]] bool is_solid(size_t index) const;
   [[nodiscard]] std::vector<Access> reads() const;
 
  private:

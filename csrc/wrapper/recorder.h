@@ -18,6 +18,11 @@ struct RecorderSettings {
   std::string module;  ///< The segment's.
   std::shared_ptr<Pool> pool;
   bool for_overlap = true;
+  bool shares_pool = false;
+  size_t spare_bytes = 0;          ///< As in `CaptureSettings`.
+  bool overlap_later = false;      ///< As in `LaunchPlan`.
+  std::vector<uint64_t> patterns;  ///< Those of the family, for a presumed observation.
+  bool is_segment = false;
   bool lends = false;  ///< Only in a pool that no other call uses.
   /// For a backward pass: the forward's stream, modules and activations.
   std::optional<c10::cuda::CUDAStream> stream;
@@ -32,6 +37,8 @@ struct Recorded {
   std::optional<Tape> tape;
   ModulesBySequence modules;
   Births births;
+  uint64_t pattern = 0;
+  size_t peak_bytes = 0;
   bool ran_code = true;
   /// Whether the call holds its result, from a trial. If not, `captured` has yet to be run.
   bool tried = false;
@@ -50,6 +57,9 @@ struct RanEagerly {
   std::optional<Reason> reason;
 };
 using CaptureOutcome = std::variant<Reusable, GoodOnce, RanEagerly>;
+
+/// An error's own words, without the stack that may follow them.
+std::string first_line(const std::exception& error);
 
 /// Captures a call that is expected to do what was `seen`. The user's code runs again for a trial,
 /// and where the capture is thrown away. If it throws, its work so far has been done.

@@ -18,22 +18,32 @@ void Signature::add(std::string_view text) {
   }
 }
 
+void Signature::add_kind(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  add(static_cast<int64_t>(impl.key_set().raw_repr()));
+  add(static_cast<int64_t>(tensor.scalar_type()) << 32 | impl.dim() << 16 |
+      static_cast<uint8_t>(impl.device().index()) << 8 |
+      (impl.requires_grad() ? 2 + (tensor.is_leaf() ? 1 : 0) : (impl.grad().defined() ? 1 : 0)));
+}
+
+void Signature::add_padded(const at::Tensor& tensor, c10::IntArrayRef sizes) {
+  add_kind(tensor);
+  add(~static_cast<int64_t>(tensor.suggest_memory_format()));
+  for (const int64_t size : sizes) add_quantity(size);
+}
+
 void Signature::add_tensors(at::TensorList tensors) {
   const auto aliases = find_aliases(tensors);
   for (size_t i = 0; i < tensors.size(); ++i) {
     const c10::TensorImpl& tensor = *tensors[i].unsafeGetTensorImpl();
-    add(static_cast<int64_t>(tensor.key_set().raw_repr()));
-    add(static_cast<int64_t>(tensors[i].scalar_type()) << 32 | tensor.dim() << 16 |
-        static_cast<uint8_t>(tensor.device().index()) << 8 |
-        (tensor.requires_grad() ? 2 + (tensors[i].is_leaf() ? 1 : 0)
-                                : (tensor.grad().defined() ? 1 : 0)));
+    add_kind(tensors[i]);
     for (const int64_t size : tensor.sizes()) add_quantity(size);
     for (const int64_t stride : tensor.strides()) add_quantity(stride);
     // Libraries choose kernels by alignment. A CPU tensor's address decides nothing.
     const uintptr_t begin = tensor.is_cuda() ? aliases[i].extent.begin : 0;
     add_quantity(std::countr_zero(begin | kAlignment));
     if (tensors.size() == 1) continue;
-    add_quantity(static_cast<int64_t>(aliases[i].leader) << 32 | aliases[i].twin);
+    add(static_cast<int64_t>(aliases[i].leader) << 32 | aliases[i].twin);
     add_quantity(
         static_cast<int64_t>(aliases[i].extent.begin - aliases[aliases[i].leader].extent.begin));
   }

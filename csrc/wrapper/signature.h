@@ -26,11 +26,16 @@ class Signature {
   /// Adds each tensor's layout, alignment and place in autograd, and how they alias.
   void add_tensors(at::TensorList tensors);
 
+  /// Adds a tensor that is to be copied into a fresh one of these sizes.
+  void add_padded(const at::Tensor& tensor, c10::IntArrayRef sizes);
+
   [[nodiscard]] uint64_t hash() const { return hash_; }
   [[nodiscard]] uint64_t shape_group() const { return shape_group_; }
   bool operator==(const Signature& other) const { return words_ == other.words_; }
 
  private:
+  void add_kind(const at::Tensor& tensor);
+
   static uint64_t mix(uint64_t hash, int64_t word) {
     hash = (hash ^ static_cast<uint64_t>(word)) * 0x9e3779b97f4a7c15ULL;
     return hash ^ (hash >> 29);

@@ -21,23 +21,6 @@ at::Tensor as_numbers(const at::Tensor& tensor) {
       .nan_to_num(0, 0, 0);
 }
 
-double size_of(const at::Tensor& numbers) {
-  return numbers.abs().norm(2, at::kDouble).item<double>();
-}
-
-double distance(const at::Tensor& one, const at::Tensor& other) {
-  return size_of(as_numbers(one).sub(as_numbers(other)));
-}
-
-at::Tensor bytes_of(const c10::Storage& storage) {
-  const Placement all{nullptr,
-                      0,
-                      c10::scalarTypeToTypeMeta(at::kByte),
-                      {static_cast<int64_t>(storage.nbytes())},
-                      {1}};
-  return make_tensor(storage, all, 0, true);
-}
-
 /// A kernel that ignores torch's stream is on one of these.
 void wait_for_strays() {
   for (cudaStream_t stream : {cudaStreamLegacy, cudaStreamPerThread}) {
@@ -47,47 +30,31 @@ void wait_for_strays() {
 
 }  // namespace
 
-Trial::Trial(Call& call, const Observation& seen, const Births& more) : call_(call), seen_(seen) {
-  const c10::cuda::CUDAGuard device(seen.device);
-  for (const at::Tensor& tensor : call.inputs) save(tensor);
-  for (const at::Tensor& tensor : seen.watch->tensors()) save(tensor);
-  for (const WeakTensor& weak : seen.used) save(at::Tensor(weak.lock()));
-  for (const WeakTensor& weak : seen.leaves) {
-    const at::Tensor leaf(weak.lock());
-    if (leaf.defined()) save(gradients_.emplace_back(leaf, leaf.mutable_grad()).second);
-  }
-  const auto save_storage = [&](const WeakStorage& weak) {
-    if (auto storage = weak.lock()) save(bytes_of(c10::Storage(std::move(storage))));
-  };
-  for (const OutsideStorage& guard : seen.written) save_storage(guard.storage);
-  for (const auto& [_, storage] : more) save_storage(storage);
-  // A stray kernel would not wait for those copies.
-  c10::cuda::getCurrentCUDAStream().synchronize();
+double norm_of(const at::Tensor& tensor) {
+  return as_numbers(tensor).abs().norm(2, at::kDouble).item<double>();
 }
 
-void Trial::save(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_cuda()) return;
-  values_.save(tensor);
-  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
-  if (counter.enabled()) versions_.emplace_back(counter, counter.current_version());
+double distance(const at::Tensor& one, const at::Tensor& other) {
+  return norm_of(as_numbers(one).sub(as_numbers(other)));
+}
+
+Trial::Trial(Call& call, const Observation& seen, const Births& more)
+    : call_(call), seen_(seen), rollback_(call.inputs, seen, more) {
+  // A stray kernel would not wait for those copies.
+  c10::cuda::getCurrentCUDAStream(seen.device).synchronize();
 }
 
 void Trial::undo() {
   const c10::cuda::CUDAGuard device(seen_.device);
   wait_for_strays();
-  values_.restore();
-  for (auto& [counter, version] : versions_) counter.set_version(version);
-  for (const auto& [leaf, gradient] : gradients_) leaf.mutable_grad() = gradient;
-  for (const auto& [generator, position] : positions_) position.restore(generator);
+  rollback_.undo();
   c10::cuda::getCurrentCUDAStream().synchronize();
 }
 
 /// The changes come first, and are undefined where a tensor is as it was saved.
 Tensors Trial::outcome(Tensors results) const {
-  Tensors all = values_.changes();
-  for (const auto& [leaf, before] : gradients_) {
-    results.push_back(leaf.mutable_grad().is_same(before) ? at::Tensor() : leaf.mutable_grad());
-  }
+  Tensors all = rollback_.values().changes();
+  results.append(rollback_.new_gradients());
   for (const at::Tensor& tensor : results) {
     all.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
   }
@@ -104,10 +71,11 @@ Tensors Trial::eager_outcome() {
 bool Trial::agree(const Tensors& one, const Tensors& other, const Tensors* eager_again) const {
   if (one.size() != other.size()) return false;
   const c10::InferenceMode no_autograd;
+  const SavedTensors& saved = rollback_.values();
   for (size_t i = 0; i < one.size(); ++i) {
     if (!one[i].defined() && !other[i].defined()) continue;
     const auto value = [&](const Tensors& tensors) {
-      return tensors[i].defined() || i >= values_.size() ? tensors[i] : values_.saved(i);
+      return tensors[i].defined() || i >= saved.size() ? tensors[i] : saved.saved(i);
     };
     const at::Tensor a = value(one);
     const at::Tensor b = value(other);
@@ -117,7 +85,7 @@ bool Trial::agree(const Tensors& one, const Tensors& other, const Tensors* eager
     if (have_same_bits(a, b)) continue;
     if (eager_again == nullptr) return false;
     const double own = distance(b, value(*eager_again));
-    if (distance(a, b) > std::max(kGrossShare * size_of(as_numbers(b)), kGrossMultiple * own)) {
+    if (distance(a, b) > std::max(kGrossShare * norm_of(b), kGrossMultiple * own)) {
       return false;
     }
   }
@@ -127,9 +95,7 @@ bool Trial::agree(const Tensors& one, const Tensors& other, const Tensors* eager
 bool Trial::passes(CapturedCall& captured) {
   const c10::cuda::CUDAGuard device(seen_.device);
   undo();
-  for (const RngState& rng : captured.recording().rng_states) {
-    positions_.emplace_back(rng.generator, Position::of(rng.generator));
-  }
+  for (const RngState& rng : captured.recording().rng_states) rollback_.add(rng.generator);
   scratch.poison(c10::cuda::getCurrentCUDAStream());
   const Tensors replayed = outcome(captured.run(call_, call_.inputs));
   const Tensors eager = eager_outcome();

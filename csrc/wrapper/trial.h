@@ -3,16 +3,13 @@
 #include <vector>
 
 #include "../capture/scratch.h"
-#include "../compat/saved_tensors.h"
 #include "captured_call.h"
-#include "observation.h"
+#include "rollback.h"
 
 namespace cudagraph_ext::detail {
 
 /// Tries a graph that holds an extension's work against the eager call, before any result of it is
-/// used. A kernel on another stream misses the capture, and nothing else would show that. Such a
-/// call has no side effects in Python, so only its tensors and generators are put back between
-/// runs.
+/// used. A kernel on another stream misses the capture, and nothing else would show that.
 class Trial {
  public:
   /// Before the capture, in which a stray kernel runs for real. `more` is other memory at stake.
@@ -26,7 +23,6 @@ class Trial {
   Scratch scratch;
 
  private:
-  void save(const at::Tensor& tensor);
   [[nodiscard]] Tensors outcome(Tensors results) const;
   [[nodiscard]] Tensors eager_outcome();
   [[nodiscard]] bool agree(const Tensors& one, const Tensors& other,
@@ -34,11 +30,13 @@ class Trial {
 
   Call& call_;
   const Observation& seen_;
-  SavedTensors values_;
-  std::vector<std::pair<c10::VariableVersion, uint32_t>> versions_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> gradients_;  ///< A leaf, and its `.grad`.
-  std::vector<std::pair<at::Generator, Position>> positions_;
+  Rollback rollback_;
 };
+
+/// The Euclidean norm of a tensor of any dtype, and that of the difference of two. Only finite
+/// values count.
+double norm_of(const at::Tensor& tensor);
+double distance(const at::Tensor& one, const at::Tensor& other);
 
 /// Whether a kernel outside any operator was given memory that no guard covers.
 bool uses_unknown_memory(Tracer& tracer, bool only_if_seen_launched);

@@ -23,8 +23,9 @@ void GraphedOptions::validate() const {
     throw std::invalid_argument(c10::str(name, " must be at least ", least, ", not ", value, "."));
   };
   require("warmup", warmup, 1);
-  require("max_graphs", max_graphs, 1);
+  require("max_graphs", max_graphs.value_or(1), 1);
   require("max_memory", max_memory.value_or(0), 0);
+  for (const Pad& one : pad) one.validate();
 }
 
 namespace detail {
@@ -94,6 +95,12 @@ void Wrapper::call(Call& call) {
 void Wrapper::call_segment(CallCache& cache, Call& call) {
   call.rules = context_->rules.get();
   call.toggles = call.rules->toggles();
+  Modes::current().add_to(call.signature);
+  call.signature.add(current_region());  // Its nodes have that name.
+  const bool has_pads = !cache.segment && !context_->options.pad.empty();
+  std::optional<Padding> padding = has_pads && !call.refusal && call.aside == nullptr
+                                       ? context_->padder.plan(call)
+                                       : std::nullopt;
   const char* aside = why_aside(call, cache.segment);
   if (aside == nullptr && may_use_gpu(call)) {
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
@@ -117,10 +124,13 @@ void Wrapper::call_segment(CallCache& cache, Call& call) {
     context_->diagnostics.raise_if_strict(*call.refusal);
     return Dispatch(context_, cache, call).run_segments();
   }
-  call.signature.add_tensors(call.inputs);
-  Modes::current().add_to(call.signature);
-  call.signature.add(current_region());  // Its nodes have that name.
-  Dispatch dispatch(context_, cache, call);
+  if (padding) {
+    Signature padded = call.signature;
+    padding->add_to(padded);
+    context_->padder.is_excluded(padded) ? padding.reset() : std::swap(call.signature, padded);
+  }
+  if (!padding) call.signature.add_tensors(call.inputs);
+  Dispatch dispatch(context_, cache, call, padding ? &*padding : nullptr);
   dispatch.run();
   if (dispatch.replayed()) {
     launched = true;
@@ -164,12 +174,18 @@ Report Wrapper::explain() const {
   report.calls = context_->calls;
   report.replays = replays_;
   const auto graphs = context_->memory.graphs();
+  std::optional<Reason> complaint;
   for (const auto& cache : caches()) {
+    if (!complaint && !context_->frozen) {
+      const std::lock_guard lock(cache->mutex);
+      complaint = cache->complaint();
+    }
     const int64_t count =
         std::ranges::count(graphs, cache->module, [](auto& g) { return g.first; });
     if (count > 0 && cache->replays > 0)
       report.segments.push_back({cache->module, count, cache->replays});
   }
+  if (complaint) report.reasons.push_back(*std::move(complaint));
   if (report.calls == 0) report.notes.emplace_back("It was never called.");
   if (context_->frozen) report.notes.emplace_back("It is frozen, and captures nothing new.");
   return report;
@@ -177,17 +193,17 @@ Report Wrapper::explain() const {
 
 void Wrapper::freeze() { context_->frozen = true; }
 
+void Wrapper::settle() { context_->rules->settle(); }
+
 void Wrapper::reset() {
   for (const auto& cache : caches()) {
-    decltype(cache->entries) dropped;
+    Dropped dropped;
     const std::lock_guard lock(cache->mutex);
-    dropped.swap(cache->entries);
-    cache->shape_groups.clear();
-    cache->popularity = {};
-    cache->history = {.monitored = cache->history.monitored};
+    cache->clear(dropped);
   }
   context_->frozen = false;
   context_->memory.clear();
+  context_->padder.clear();
   context_->diagnostics.clear();
 }
 

@@ -37,6 +37,8 @@ class Wrapper {
   [[nodiscard]] Report explain() const;
   /// Keeps replaying and captures nothing new, until `reset`.
   void freeze();
+  /// Waits for the work on other threads, so that its graphs have their final form.
+  void settle();
   /// Drops all graphs and what was learnt. The counts of calls and replays stay.
   void reset();
   [[nodiscard]] const GraphedOptions& options() const;

@@ -128,6 +128,8 @@ class Text:
         """How the attribute names that it computes begin; "" if they could be anything."""
         if not {"vars", "__dict__", "attrgetter"}.isdisjoint(self.code.co_names):
             return frozenset({""})
+        if _BY_NAME.isdisjoint(self.code.co_names):
+            return frozenset()
         found = (
             self._prefix_of_name(at)
             for at, step in enumerate(self._instructions)

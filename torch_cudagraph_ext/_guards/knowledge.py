@@ -36,7 +36,8 @@ class Monitored(NamedTuple):
     """What the engine saw of one call."""
 
     code: list[tuple[CodeType, Namespace]]
-    wide_types: set[tuple[CodeType, type]]
+    wide_types: list[tuple[int, type]]
+    """Each with the id of the code that had an instance at hand."""
     in_operators: set[CodeType]
     receivers: dict[int, object]
     """The `self` of each method among `in_operators`, by its address."""
@@ -100,6 +101,7 @@ class Knowledge:
         self.globals: dict[int, tuple[Namespace, frozenset[str]]] = {}
         self.wide_types: frozenset[type] = frozenset()
         """Types that were given to code which computes names, so that all attributes count."""
+        self._wide_code: set[int] = set()
         self.compiled = False
         self.compares_objects = False
         self.matches_classes = False
@@ -116,6 +118,8 @@ class Knowledge:
         """Functions that ran, though no name leads to them, for as long as they live."""
         self._sought: set[int] = set()
         self.follows = 0
+        self.version = 0
+        """Grows whenever a walk over the state would find more than before."""
         self.generators: list[Any] = []
         """NumPy's that the state holds. No hook sees a draw, so their states are compared."""
         self.distributed: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -129,7 +133,9 @@ class Knowledge:
         self.compares_objects |= call.hashed_input
         self.in_operators |= call.in_operators
         grown = self._add_receivers(call.receivers) | self.add(call.code)
-        return self._widen(call.wide_types) or grown or before != self._findings()
+        grown |= self._widen(call.wide_types) or before != self._findings()
+        self.version += grown
+        return grown
 
     def _findings(self) -> tuple[object, ...]:
         flags = self.compiled, self.warns, self.compares_objects
@@ -149,9 +155,14 @@ class Knowledge:
     def add(self, found: Iterable[tuple[CodeType, Namespace]]) -> bool:
         """Return whether any of the code is new. Threads may read while another adds."""
         fresh = {id(code): (code, scope) for code, scope in found if id(code) not in self.code}
+        if not fresh:
+            return False
+        self.version += 1
         names = self.names.copy()
         namespaces = dict(self.globals)
         for code, scope in fresh.values():
+            if "" in bytecode.read(code).computed_prefixes:
+                self._wide_code.add(id(code))
             if code.co_filename.startswith((authors.OWN_FOLDER, "<frozen importlib")):
                 continue
             text = bytecode.read(code)
@@ -165,7 +176,7 @@ class Knowledge:
                 used = text.globals | ({code.co_name} if authors.is_library(scope) else set())
                 namespaces[id(scope)] = scope, used | namespaces.get(id(scope), (scope, used))[1]
         self.code, self.names, self.globals = {**self.code, **fresh}, names, namespaces
-        return bool(fresh)
+        return True
 
     def mention(self, words: set[str]) -> bool:
         """Take in names that stand in data and not in code. Return whether any is new."""
@@ -175,13 +186,12 @@ class Knowledge:
         for known in (names.every, names.modules, names.users, names.data):
             known |= words
         self.names = names
+        self.version += 1
         return True
 
-    def _widen(self, found: Iterable[tuple[CodeType, type]]) -> bool:
+    def _widen(self, found: Iterable[tuple[int, type]]) -> bool:
         """Return whether any of the types that code with computed names was given is new."""
-        wide = self.wide_types.union(
-            cls for code, cls in found if "" in bytecode.read(code).computed_prefixes
-        )
+        wide = self.wide_types.union(cls for code, cls in found if code in self._wide_code)
         grown = len(wide) > len(self.wide_types)
         self.wide_types = wide
         return grown
@@ -210,6 +220,7 @@ class Knowledge:
                 function, functools.partial(hidden.pop, id(function))
             )
         self._sought |= {id(code) for code in wanted} - {id(it.__code__) for it in functions}
+        self.version += bool(functions)
         return bool(functions)
 
     def hidden_functions(self) -> list[FunctionType]:

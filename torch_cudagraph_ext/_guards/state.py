@@ -1,5 +1,6 @@
 """Finds the Python state that a call can read. The engine then watches it for changes."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -24,6 +25,7 @@ from .path import Path
 from .walk import Walk, Way
 
 _CACHE = type(functools.cache(len))
+_PLAIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set, tuple})
 _CALLED_NATIVELY = {functools.partial: "func", property: "fget"}
 
 
@@ -55,6 +57,7 @@ class State:
                 or knowledge.seek_functions(walk.functions)
             ):
                 break
+        self._version = knowledge.version
         knowledge.generators = walk.generators
         walk.way = Way.USERS
         if name := knowledge.lost_closure():
@@ -71,6 +74,10 @@ class State:
     def let_go(self) -> None:
         """Drop every reference to the user's objects, once the engine has its own."""
         self.guards.clear()
+
+    def is_current(self) -> bool:
+        """Whether it covers all the code that any call has run."""
+        return self._version == self._knowledge.version
 
     def warming_up(self) -> bool:
         return objections.warming_up(self._knowledge, self._scripted)
@@ -109,7 +116,9 @@ def _python_kernels() -> dict[str, object]:
 
 def _visit(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     cls: type = type(value)
-    if issubclass(cls, torch.Tensor):
+    if cls in _PLAIN_CONTAINERS:  # Most of a model's objects are its modules' empty dicts of hooks.
+        visit_data.visit_contents(walk, value, path, wide)
+    elif issubclass(cls, torch.Tensor):
         visit_data.visit_tensor(walk, value, path, wide)
     elif issubclass(cls, Proxy):
         walk.reach(value._cg_original, path, wide)

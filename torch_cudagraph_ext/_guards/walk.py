@@ -75,9 +75,10 @@ class Walk:
 
     def visits(self) -> Iterator[Visit]:
         """Each object that is reached: once, or again if more of it has come to count."""
-        while (way := next((way for way in Way if self._open[way]), None)) is not None:
-            self.way = way
-            visit = self._open[way].popleft()
+        users, librarys, weakly = self._open.values()
+        while queue := users or librarys or weakly:
+            self.way = Way.USERS if queue is users else Way.LIBRARYS if queue is librarys else Way.WEAKLY
+            visit = queue.popleft()
             key = id(visit.value)
             if (key, False) in self._seen or (key, True) in self._seen:
                 self.shared.add(key)

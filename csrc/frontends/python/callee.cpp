@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include <cstddef>
+#include <variant>
 
 #include "../../capture/capture_turn.h"
 #include "../../trace/tracer.h"
@@ -88,10 +89,27 @@ bool is_worth_intercepting(py::handle callee) {
   return fields.segment && fields.wrapper->is_worth_intercepting(*fields.segment);
 }
 
+using PadArguments = std::vector<std::pair<std::variant<int64_t, std::string>, double>>;
+
+Pad to_pad(const PadArguments& arguments, int64_t dim, std::vector<int64_t> sizes) {
+  Pad pad{{}, dim, std::move(sizes)};
+  for (const auto& [argument, value] : arguments) {
+    const auto* name = std::get_if<std::string>(&argument);
+    pad.arguments.push_back(name != nullptr
+                                ? Pad::Argument{*name, 0, value}
+                                : Pad::Argument{std::nullopt, std::get<int64_t>(argument), value});
+  }
+  pad.validate();
+  return pad;
+}
+
 GraphedOptions to_options(std::optional<std::string> name, int64_t warmup, bool strict,
-                          int64_t max_graphs, std::optional<int64_t> max_memory, bool optimize,
-                          const std::vector<std::pair<py::object, KernelNodeAttribute>>& rules) {
-  GraphedOptions options{std::move(name), warmup, strict, max_graphs, max_memory, optimize, {}};
+                          std::optional<int64_t> max_graphs, std::optional<int64_t> max_memory,
+                          bool optimize,
+                          const std::vector<std::pair<py::object, KernelNodeAttribute>>& rules,
+                          std::vector<Pad> pads) {
+  GraphedOptions options{std::move(name), warmup,   strict, max_graphs,
+                         max_memory,      optimize, {},     std::move(pads)};
   for (const auto& [filters, attribute] : rules) {
     options.attributes.emplace_back(to_filter(filters), attribute);
   }
@@ -145,6 +163,7 @@ Callee& to_callee(py::handle object) {
 }
 
 void bind_wrapper(py::module_& module) {
+  py::class_<Pad>(module, "_Pad").def(py::init(&to_pad));
   py::class_<GraphedOptions>(module, "GraphedOptions").def(py::init(&to_options));
   py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
       .def(py::init<GraphedOptions>())
@@ -153,6 +172,7 @@ void bind_wrapper(py::module_& module) {
       .def("explain", explain)
       .def_property_readonly("toggled", &Wrapper::toggled)
       .def("freeze", &Wrapper::freeze)
+      .def("settle", &Wrapper::settle, py::call_guard<py::gil_scoped_release>())
       .def("reset", &Wrapper::reset);
   module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
   module.def("_is_worth_intercepting", is_worth_intercepting);

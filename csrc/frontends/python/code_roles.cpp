@@ -50,9 +50,13 @@ PyFrameObject* caller_of(PyFrameObject* frame) {
 }
 
 py::object local_of(PyFrameObject* frame, const char* name) {
+#if PY_VERSION_HEX >= 0x030C0000
+  auto value = py::reinterpret_steal<py::object>(PyFrame_GetVarString(frame, name));
+#else
   const py::object locals =
       owned(PyObject_GetAttrString(reinterpret_cast<PyObject*>(frame), "f_locals"));
   auto value = py::reinterpret_steal<py::object>(PyMapping_GetItemString(locals.ptr(), name));
+#endif
   PyErr_Clear();
   return value;
 }

@@ -95,6 +95,14 @@ py::tuple Outline::build(at::TensorList tensors, std::span<const py::object> arg
   return Builder(*this, tensors, arguments).sequence<py::tuple>(values);
 }
 
+bool Outline::equals(const ResultShape& other) const {
+  const auto same = [](const Item& one, const Item& another) {
+    return one.kind == another.kind && one.count == another.count &&
+           (one.object.is(another.object) || one.object.equal(another.object));
+  };
+  return std::ranges::equal(items, static_cast<const Outline&>(other).items, same);
+}
+
 int Outline::traverse(visitproc visit, void* arg) const {
   for (const Item& item : items) Py_VISIT(item.object.ptr());
   return 0;

@@ -26,6 +26,7 @@ class Outline : public ResultShape, public Held {
   /// Returns a tuple of the values. `arguments` are the objects among a call's arguments.
   [[nodiscard]] py::tuple build(at::TensorList tensors,
                                 std::span<const py::object> arguments) const;
+  [[nodiscard]] bool equals(const ResultShape& other) const override;
   int traverse(visitproc visit, void* arg) const override;
 
   std::vector<Item> items;

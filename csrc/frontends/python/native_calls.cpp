@@ -14,10 +14,13 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-Dl_info library_at(const void* address) {
+/// `dladdr` searches all of a library's symbols. Python never unloads one, and the GIL guards this.
+const Dl_info& library_at(const void* address) {
+  static auto& known = *new std::unordered_map<const void*, Dl_info>;
+  static const Dl_info kNone{};
+  if (const auto found = known.find(address); found != known.end()) return found->second;
   Dl_info library{};
-  dladdr(address, &library);
-  return library;
+  return dladdr(address, &library) == 0 ? kNone : known[address] = library;
 }
 
 /// A library that links CUDA or torch's part for it, or that loads the driver by itself, has the

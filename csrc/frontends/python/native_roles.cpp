@@ -1,6 +1,7 @@
 #include "native_roles.h"
 
 #include <array>
+#include <map>
 #include <ranges>
 
 #include "../../ir/node_filter.h"
@@ -106,9 +107,7 @@ constexpr Row kRows[] = {
     {Extension, "", "cupy._core.raw.RawKernel.__call__ cupy.cuda.function.Function.__call__"},
 };
 
-}  // namespace
-
-std::optional<NativeRole> listed_role(std::string_view name) {
+std::optional<NativeRole> search_rows(std::string_view name) {
   for (const Row& row : kRows) {
     const std::string owner = row.owner.empty() ? "" : std::string(row.owner) + ".";
     if (!glob_matches(owner + "*", name)) continue;
@@ -117,6 +116,16 @@ std::optional<NativeRole> listed_role(std::string_view name) {
     }
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+// A search takes longer than most operators, and every capture asks again. The GIL guards this.
+std::optional<NativeRole> listed_role(std::string_view name) {
+  static auto& known = *new std::map<std::string, std::optional<NativeRole>, std::less<>>;
+  auto found = known.find(name);
+  if (found == known.end()) found = known.emplace(name, search_rows(name)).first;
+  return found->second;
 }
 
 }  // namespace cudagraph_ext::detail

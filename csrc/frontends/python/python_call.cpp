@@ -2,6 +2,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -187,6 +188,34 @@ bool LiveCall::run_segments(bool list_anew) {
     throw;
   }
   return close();
+}
+
+std::vector<Argument> LiveCall::arguments() {
+  const auto parameters = callee().info.attr("parameter_names")().cast<std::vector<std::string>>();
+  const size_t unnamed = values_.size() - (keywords_ ? PyTuple_GET_SIZE(keywords_.ptr()) : 0);
+  Tensors tensors;
+  Signature unused;
+  Objects others;
+  Flattener flattener(tensors, unused, others);
+  std::vector<Argument> found(values_.size());
+  for (size_t i = 0; i < values_.size(); ++i) {
+    Argument& argument = found[i];
+    if (i < unnamed) {
+      argument.position = i;
+      if (i < parameters.size()) argument.name = parameters[i];
+    } else {
+      argument.name = utf8(PyTuple_GET_ITEM(keywords_.ptr(), i - unnamed));
+      const auto place = std::ranges::find(parameters, argument.name);
+      if (place != parameters.end()) argument.position = place - parameters.begin();
+    }
+    if (THPVariable_CheckExact(values_[i])) {
+      argument.input = tensors.size();
+    } else if (values_[i] != Py_None) {
+      argument.type = Py_TYPE(values_[i])->tp_name;
+    }
+    flattener.add(values_[i]);
+  }
+  return found;
 }
 
 void LiveCall::set_result(const ResultShape& shape, at::TensorList tensors) {

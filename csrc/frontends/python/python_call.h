@@ -43,6 +43,7 @@ class LiveCall final : public PythonCall {
 
   void run() override;
   bool run_segments(bool list_anew) override;
+  std::vector<Argument> arguments() override;
   void set_result(const ResultShape& shape, at::TensorList tensors) override;
   std::shared_ptr<Call> keep() override;
 

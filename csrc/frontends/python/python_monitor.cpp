@@ -234,10 +234,15 @@ void PythonMonitor::on_call(PyFrameObject* frame) {
 }
 
 void PythonMonitor::note_locals(PyFrameObject* frame) {
-  const py::handle code(reinterpret_cast<PyObject*>(code_of(frame)));
   for (const py::handle local : owned(PyMapping_Values(attribute(frame, "f_locals").ptr()))) {
-    found_->wide_types.add(py::make_tuple(code, py::type::handle_of(local)));
+    note_type(frame, local.ptr());
   }
+}
+
+// Python would hash all of the code to put it in a set.
+void PythonMonitor::note_type(PyFrameObject* frame, PyObject* object) {
+  if (!wide_types_.emplace(code_of(frame), Py_TYPE(object)).second) return;
+  found_->wide_types.append(py::make_tuple(address(code_of(frame)), py::type::handle_of(object)));
 }
 
 /// Only torch's dispatcher may hold such a function, or the object whose method it is.

@@ -49,6 +49,8 @@ class PythonMonitor : public EffectMonitor {
   [[nodiscard]] bool left_out_work() const override { return left_out_work_; }
   [[nodiscard]] bool disturbed() const override { return disturbed_; }
   [[nodiscard]] bool asked_if_capturing() const override { return asked_; }
+  [[nodiscard]] bool specializes() const override { return compiled_ || scripted_; }
+  [[nodiscard]] bool exposed_memory() const override { return exposed_memory_; }
   [[nodiscard]] bool recomputes() const override { return checkpointing_; }
 
  private:
@@ -88,7 +90,7 @@ class PythonMonitor : public EffectMonitor {
     py::object root;
     py::capsule self;
     py::list code;
-    py::set wide_types;
+    py::list wide_types;
     py::dict children;
     py::list named;        ///< Keeps the keys of `names_` from being reused.
     py::set in_operators;  ///< The user's code that an operator called.
@@ -105,10 +107,11 @@ class PythonMonitor : public EffectMonitor {
   void on_call(PyFrameObject* frame);
   void on_return(PyFrameObject* frame);
   void note_locals(PyFrameObject* frame);
+  void note_type(PyFrameObject* frame, PyObject* object);
   void note_callback(PyFrameObject* frame);
   void enter_optimizer(PyFrameObject* frame);
 
-  // In python_follower_natives.cpp.
+  // In python_monitor_natives.cpp.
   static PythonMonitor* current();
   static bool before_native(PyObject* callable, PyObject* first_argument);
   static void after_native();
@@ -131,6 +134,7 @@ class PythonMonitor : public EffectMonitor {
   std::unique_ptr<Findings> found_;
   std::thread::id origin_ = std::this_thread::get_id();
   std::unordered_map<PyCodeObject*, Role> roles_;
+  std::set<std::pair<PyCodeObject*, PyTypeObject*>> wide_types_;
   /// By a module's dict, which its wrapper shares.
   std::unordered_map<PyObject*, std::string> names_;
   std::mutex mutex_;  ///< For `scopes_`, which operators read without the GIL.
@@ -155,6 +159,8 @@ class PythonMonitor : public EffectMonitor {
   bool asked_ = false;
   bool checkpointing_ = false;
   bool compiled_ = false;
+  bool scripted_ = false;
+  bool exposed_memory_ = false;
   bool known_uncompiled_ = false;
 };
 

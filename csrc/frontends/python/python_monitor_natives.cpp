@@ -80,6 +80,8 @@ const PythonMonitor::KnownNative& PythonMonitor::know(const NativeCall& call) {
   if (known != found_->natives.end()) return known->second;
   std::string name = call.name();
   const NativeRole role = call.role(name);
+  scripted_ |= starts_with_one_of(name, {"torch._C.Script", "torch.Script"});
+  exposed_memory_ |= has_one_of(name, {"data_ptr", "dlpack", "_share_"});
   // A bound method has its code in a class, and holding it would hold its `self`.
   const bool bound = PyCFunction_Check(call.callable) && call.subject != nullptr &&
                      call.subject == PyCFunction_GET_SELF(call.callable);
@@ -159,12 +161,11 @@ void PythonMonitor::judge(const NativeCall& call, const KnownNative& native, PyF
     case NativeRole::TakesAddress:
     case NativeRole::TakesStorage:
       return harmless ? void() : judge_input_use(call, native, frame);
-    case NativeRole::GetsAttribute:
-      if (frame == nullptr || role_of(code_of(frame)) != Role::ComputesNames) return;
-      if (call.subject == nullptr) return note_locals(frame);
-      found_->wide_types.add(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code_of(frame))),
-                                            py::type::handle_of(call.subject)));
-      return;
+    case NativeRole::GetsAttribute: {
+      const auto role = frame == nullptr ? roles_.end() : roles_.find(code_of(frame));
+      if (role == roles_.end() || role->second != Role::ComputesNames) return;
+      return call.subject == nullptr ? note_locals(frame) : note_type(frame, call.subject);
+    }
     case NativeRole::JoinsStreams:
     case NativeRole::RecordsEvent:
     case NativeRole::AwaitsEvent:

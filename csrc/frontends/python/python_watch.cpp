@@ -142,6 +142,11 @@ bool PythonWatch::expired() {
   return std::ranges::any_of(arguments_, &Argument::dead) || snapshot_.check() == Match::Gone;
 }
 
+bool PythonWatch::is_current() {
+  const py::gil_scoped_acquire gil;
+  return !snapshot_.has_new_cache_entries() && state_.attr("is_current")().cast<bool>();
+}
+
 int PythonWatch::traverse(visitproc visit, void* arg) const {
   Py_VISIT(state_.ptr());
   for (const Argument& argument : arguments_) Py_VISIT(argument.reference.ptr());

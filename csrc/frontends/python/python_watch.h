@@ -32,6 +32,7 @@ class PythonWatch : public Watch, public Held {
   std::optional<Reason> objection_to_copies(at::TensorList inputs) override;
   bool warming_up() override;
   bool expired() override;
+  bool is_current() override;
   bool reads_gradients() override { return reads_gradients_; }
   int traverse(visitproc visit, void* arg) const override;
 

@@ -198,6 +198,7 @@ Match Snapshot::compare_cache(Guard& guard) {
       return Match::Gone;
     }
   }
+  new_cache_entries_ |= now.size() > guard.values.size();
   return Match::Holds;
 }
 

@@ -27,6 +27,8 @@ class Snapshot {
   Match check();
   /// The guard, and the key in it if there is one, at which the last check failed.
   [[nodiscard]] py::tuple difference() const { return py::make_tuple(differing_, differing_key_); }
+  /// Whether, as of the last check, a `functools` cache has gained results that it does not watch.
+  [[nodiscard]] bool has_new_cache_entries() const { return new_cache_entries_; }
   /// Drops all that it holds; it never matches again.
   void let_go();
   /// Whether it watches this list, dict, set or object.
@@ -83,6 +85,7 @@ class Snapshot {
   std::vector<py::object> replaced_;  ///< Released after a check, since that may run any code.
   bool gone_ = false;
   bool checking_ = false;
+  bool new_cache_entries_ = false;
   uint32_t differing_ = 0;
   py::object differing_key_ = py::none();
 };

@@ -13,11 +13,14 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-// Version 1 has these fields, in this order; those in brackets may be absent:
-//   [name] warmup strict max_graphs [max_memory] optimize attributes
-// and then, for each attribute:
+// Version 2 has these fields, in this order; those in brackets may be absent:
+//   [name] warmup strict [max_graphs] [max_memory] optimize attributes
+// then, for each attribute:
 //   attribute x y z [kind] [op] [module] [region] [kernel] [index]
-constexpr int64_t kFormatVersion = 1;
+// then `pads`, and for each pad:
+//   dim, any number of `size`, arguments, and for each of those: [argument] position value
+// Version 1 always has max_graphs, and ends before `pads`.
+constexpr int64_t kFormatVersion = 2;
 
 constexpr std::array kWordKeys = {"x", "y", "z"};
 constexpr std::array kTextFilters = {
@@ -70,12 +73,23 @@ class Reader {
   std::span<const std::string> rest_;
 };
 
-GraphedOptions read_version_1(Reader reader) {
+Pad read_pad(Reader& reader) {
+  Pad pad{.dim = reader.number("dim")};
+  while (const auto size = reader.optional_number("size")) pad.sizes.push_back(*size);
+  for (auto left = reader.number<uint32_t>("arguments"); left > 0; --left) {
+    pad.arguments.push_back(
+        {reader.text("argument"), reader.number("position"), reader.number<double>("value")});
+  }
+  return pad;
+}
+
+GraphedOptions read(int64_t version, Reader reader) {
   GraphedOptions options;
   options.name = reader.text("name");
   options.warmup = reader.number("warmup");
   options.strict = reader.flag("strict");
-  options.max_graphs = reader.number("max_graphs");
+  options.max_graphs =
+      version == 1 ? reader.number("max_graphs") : reader.optional_number("max_graphs");
   options.max_memory = reader.optional_number("max_memory");
   options.optimize = reader.flag("optimize");
   for (auto left = reader.number<uint32_t>("attributes"); left > 0; --left) {
@@ -86,6 +100,9 @@ GraphedOptions read_version_1(Reader reader) {
     for (const auto& [key, member] : kTextFilters) filter.*member = reader.text(key);
     filter.index = reader.optional_number("index");
     options.attributes.emplace_back(std::move(filter), AttributeCodec::decode(kind, words));
+  }
+  for (auto left = version == 1 ? 0 : reader.number<uint32_t>("pads"); left > 0; --left) {
+    options.pad.push_back(read_pad(reader));
   }
   reader.finish();
   options.validate();
@@ -117,6 +134,19 @@ SavedOptions save_options(const GraphedOptions& options) {
     for (const auto& [key, member] : kTextFilters) text(key, filter.*member);
     number("index", filter.index);
   }
+  number("pads", std::ssize(options.pad));
+  for (const Pad& pad : options.pad) {
+    number("dim", pad.dim);
+    for (const int64_t size : pad.sizes) number("size", size);
+    number("arguments", std::ssize(pad.arguments));
+    for (const Pad::Argument& argument : pad.arguments) {
+      text("argument", argument.name);
+      number("position", argument.position);
+      std::array<char, 32> digits{};
+      std::to_chars(digits.data(), &digits.back(), argument.value);
+      text("value", digits.data());
+    }
+  }
   return {kFormatVersion, std::move(fields)};
 }
 
@@ -130,7 +160,7 @@ GraphedOptions restore_options(const SavedOptions& saved) {
   }
   try {
     if (version < 1) throw std::invalid_argument("there is no " + format);
-    return read_version_1(Reader(fields));
+    return read(version, Reader(fields));
   } catch (const std::invalid_argument& error) {
     throw GraphError(
         std::string("cannot load this model: its cudagraph_ext options are damaged (") +

@@ -124,6 +124,7 @@ jit::Module with_saved_wrapper(const jit::Module& module, GraphedOptions options
                                 "child of a module that calls it, and script that.");
   }
   if (!options.name) options.name = class_name;
+  check_pads(options, type->getMethod("forward"));
   const c10::IValue wrapper(c10::make_intrusive<SavedWrapper>(std::move(options)));
 
   jit::Module copy = with_new_class(module);

@@ -16,10 +16,6 @@ namespace {
 
 using torch::jit::Stack;
 
-struct ScriptResultShape final : ResultShape {
-  c10::IValue value;  ///< Its tensors are empty stand-ins.
-};
-
 struct Flattened {
   Signature signature;
   Tensors tensors;
@@ -33,6 +29,15 @@ struct Flattened {
     return signature == other.signature &&
            std::equal(tensors.begin(), tensors.end(), other.tensors.begin(), other.tensors.end(),
                       [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); });
+  }
+};
+
+struct ScriptResultShape final : ResultShape {
+  c10::IValue value;  ///< Its tensors are empty stand-ins.
+
+  [[nodiscard]] bool equals(const ResultShape& other) const override {
+    return Flattened(value).signature ==
+           Flattened(static_cast<const ScriptResultShape&>(other).value).signature;
   }
 };
 
@@ -60,6 +65,26 @@ class ScriptCall final : public Call {
   void run() override { run_on(arguments_); }
 
   void run_with(at::TensorList tensors) override { run_on(arguments_with(tensors)); }
+
+  /// A callable's are the tensors of its one list, and a method's are those after `self`.
+  std::vector<Argument> arguments() override {
+    std::vector<Argument> found;
+    if (!function_->isGraphFunction()) {
+      for (size_t i = 0; i < inputs.size(); ++i) found.push_back({i, "", i, ""});
+      return found;
+    }
+    for (size_t i = 1, input = 0; i < arguments_.size(); ++i) {
+      const c10::IValue& value = arguments_[i];
+      const size_t tensors = Flattened(value).tensors.size();
+      Argument& argument = found.emplace_back();
+      argument.position = i - 1;
+      argument.name = function_->getSchema().arguments()[i].name();
+      if (value.isTensor() && tensors == 1) argument.input = input;
+      if (!value.isTensor() && !value.isNone()) argument.type = value.tagKind();
+      input += tensors;
+    }
+    return found;
+  }
 
   bool changed_arguments() override { return changed_arguments_; }
 
@@ -144,6 +169,20 @@ c10::IValue call_script(Wrapper& wrapper, std::shared_ptr<torch::jit::Function> 
 c10::IValue call_method(Wrapper& wrapper, torch::jit::Function& method, Stack arguments) {
   std::shared_ptr<torch::jit::Function> borrowed(std::shared_ptr<void>(), &method);
   return call_script(wrapper, std::move(borrowed), std::move(arguments));
+}
+
+void check_pads(const GraphedOptions& options, const torch::jit::Function& method) {
+  const c10::FunctionSchema& schema = method.getSchema();
+  for (const Pad& pad : options.pad) {
+    for (const Pad::Argument& argument : pad.arguments) {
+      if (argument.name ? schema.argumentIndexWithName(*argument.name).value_or(0) > 0
+                        : argument.position + 1 < std::ssize(schema.arguments())) {
+        continue;
+      }
+      throw std::invalid_argument(
+          c10::str("cannot pad the argument ", argument.str(), ": there is none in ", schema));
+    }
+  }
 }
 
 std::shared_ptr<Wrapper> make_script_wrapper(GraphedOptions options) {

@@ -22,4 +22,7 @@ c10::IValue call_method(Wrapper& wrapper, torch::jit::Function& method,
 /// A wrapper for TorchScript methods, which warms up at least until their executor has settled.
 std::shared_ptr<Wrapper> make_script_wrapper(GraphedOptions options);
 
+/// Throws `std::invalid_argument` if a pad has an argument that `method` lacks.
+void check_pads(const GraphedOptions& options, const torch::jit::Function& method);
+
 }  // namespace cudagraph_ext::detail

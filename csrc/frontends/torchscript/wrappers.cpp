@@ -14,6 +14,7 @@ namespace detail {
 std::vector<std::shared_ptr<Graph>> WrapperHandle::graphs() const { return wrapper_->graphs(); }
 Report WrapperHandle::explain() const { return wrapper_->explain(); }
 void WrapperHandle::freeze() const { wrapper_->freeze(); }
+void WrapperHandle::settle() const { wrapper_->settle(); }
 void WrapperHandle::reset() const { wrapper_->reset(); }
 
 }  // namespace detail
@@ -27,6 +28,9 @@ GraphedOptions named(GraphedOptions options, const std::string& default_name) {
 
 std::shared_ptr<detail::Wrapper> wrapper_for(const torch::jit::Module& module,
                                              GraphedOptions options) {
+  if (const auto* forward = module.type()->findMethod("forward")) {
+    detail::check_pads(options, *forward);
+  }
   return detail::make_script_wrapper(named(std::move(options), module.type()->name()->name()));
 }
 

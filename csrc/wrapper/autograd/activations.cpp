@@ -13,13 +13,20 @@ constexpr uint64_t kLag = 24;
 // Autograd runs one thread's nodes from the highest sequence number down, and a node saves only
 // tensors that exist by the end of its own operator.
 void Activations::release_after(uint64_t sequence_number) {
-  for (; !births_.empty() && births_.back().first > sequence_number + kLag; births_.pop_back()) {
-    const auto storage = births_.back().second.lock();
-    if (!storage) continue;
+  while (!births_.empty() && births_.back().first > sequence_number + kLag) release_last();
+}
+
+void Activations::release_all() {
+  while (!births_.empty()) release_last();
+}
+
+void Activations::release_last() {
+  if (const auto storage = births_.back().second.lock()) {
     at::DataPtr& owner = storage->_mutable_data_ptr_no_checks();
     owner = at::DataPtr(owner.get(), owner.device());
     released_ = true;
   }
+  births_.pop_back();
 }
 
 }  // namespace cudagraph_ext::detail

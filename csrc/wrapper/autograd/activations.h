@@ -16,10 +16,13 @@ class Activations {
 
   /// Gives the pool back the blocks that no node with this sequence number, or a lower one, needs.
   void release_after(uint64_t sequence_number);
+  void release_all();
   /// From then on another capture in the pool could overwrite what the tape has yet to read.
   [[nodiscard]] bool released() const { return released_; }
 
  private:
+  void release_last();
+
   Births births_;
   bool released_ = false;
 };

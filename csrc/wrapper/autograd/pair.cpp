@@ -96,18 +96,21 @@ class Pair::BackwardCall : public Call {
 };
 
 Pair::Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observation> seen,
-           std::shared_ptr<WrapperContext> context, std::shared_ptr<Call> kept)
+           std::shared_ptr<WrapperContext> context, std::shared_ptr<Call> kept,
+           std::shared_ptr<Lease> lease)
     : captured_(std::move(recorded.captured)),
       tape_(std::move(recorded.tape)),
       births_(std::move(recorded.births)),
-      activations_(tape_->is_plain() ? std::exchange(births_, {}) : Births()),
+      activations_(births_),
       saved_inputs_(tape_->saved_inputs()),
       saved_outputs_(tape_->saved_outputs()),
       modules_(std::move(recorded.modules)),
       settings_(std::move(settings)),
       seen_(std::move(seen)),
       context_(std::move(context)),
-      kept_(std::move(kept)) {
+      kept_(std::move(kept)),
+      lease_(std::move(lease)) {
+  if (tape_->is_plain()) births_ = {};
   settings_.stream = settings_.pool->stream();
   settings_.forward_modules = &modules_;
   settings_.forward_births = &births_;
@@ -117,6 +120,13 @@ Pair::Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observa
 
 // The graphs hold the pool too, and give it back once that is safe.
 Pair::~Pair() { settings_.pool.reset(); }
+
+// Any other tape must be observed before its backward pass is captured, which takes several calls.
+bool Pair::vacate() {
+  vacated_ = tape_->is_plain() || !backwards_.empty() || seen_->backward_refused;
+  if (vacated_) activations_.release_all();
+  return vacated_;
+}
 
 void Pair::lose_track() {
   for (const Backward& backward : backwards_) {
@@ -227,6 +237,8 @@ void Pair::observe_backward(BackwardCall& call) {
 }
 
 bool Pair::capture_backward(BackwardCall& call) {
+  outdated_ = vacated_ && backwards_.empty() && captures_ == 0 && !seen_->backward_refused &&
+              context_->may_capture();
   if (seen_->backward_refused || activations_.released() || captures_ >= kMaxBackwardCaptures ||
       !context_->may_capture() || context_->memory.room() < 0) {
     return false;
@@ -247,7 +259,7 @@ bool Pair::capture_backward(BackwardCall& call) {
   RecorderSettings settings = settings_;
   if (autograd::get_current_graph_task_keep_graph()) {
     settings.lends = false;  // Another pass may come before the next forward call.
-  } else {
+  } else if (tape_->is_plain()) {
     settings.on_backward_node = [this](uint64_t node) { activations_.release_after(node); };
   }
   CaptureOutcome outcome =

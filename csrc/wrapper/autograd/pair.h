@@ -8,6 +8,7 @@
 #include "../modes.h"
 #include "../recorder.h"
 #include "activations.h"
+#include "lease.h"
 
 namespace cudagraph_ext::detail {
 
@@ -29,20 +30,25 @@ struct ForwardCall {
   std::vector<Original> originals;
 };
 
-/// A forward graph, its tape, and the backward graphs captured from that tape. They own a pool
-/// that holds one call's activations, so the pair is busy from a forward call until autograd
-/// lets go of its node.
+/// A forward graph, its tape, and the backward graphs captured from that tape. Their pool holds
+/// one call's activations, so a forward call takes its lease.
 class Pair : public std::enable_shared_from_this<Pair> {
  public:
-  /// The pair starts out busy.
+  /// `lease` has been taken.
   Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observation> seen,
-       std::shared_ptr<WrapperContext> context, std::shared_ptr<Call> kept);
+       std::shared_ptr<WrapperContext> context, std::shared_ptr<Call> kept,
+       std::shared_ptr<Lease> lease);
   ~Pair();
   Pair(const Pair&) = delete;
   Pair& operator=(const Pair&) = delete;
 
-  [[nodiscard]] bool try_take() { return !busy_.exchange(true); }
-  void release() { busy_ = false; }
+  [[nodiscard]] bool try_take() { return lease_->try_take(); }
+  void release() { lease_->release(); }
+  /// Before another's capture in its pool: gives up the tape's blocks, and keeps their addresses.
+  /// Returns false if it needs them for the capture of its backward pass.
+  bool vacate();
+  /// Whether it has vacated the pool before its first backward pass, which it now cannot capture.
+  [[nodiscard]] bool outdated() const { return outdated_; }
 
   /// Replays the forward graph of a pair that was taken, and joins the results to autograd. Throws
   /// StillOnLoan, and is free again, if that might overwrite a gradient.
@@ -92,7 +98,9 @@ class Pair : public std::enable_shared_from_this<Pair> {
   std::shared_ptr<Observation> backward_seen_;  ///< Only of a tape that runs the user's code.
   int captures_ = 0;
   int observations_ = 0;
-  std::atomic<bool> busy_ = true;
+  std::shared_ptr<Lease> lease_;
+  bool vacated_ = false;
+  std::atomic<bool> outdated_ = false;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -27,14 +27,6 @@ const autograd::AccumulateGrad* as_leaf(const Node* node) {
   return dynamic_cast<const autograd::AccumulateGrad*>(node);
 }
 
-bool is_torchs_own(Node& node) {
-  const auto is_ours = [](const auto& hook) { return is_attention_seed_hook(*hook); };
-  return (std::string_view(typeid(node).name()).find("generated") != std::string_view::npos ||
-          node.name().ends_with("CopySlices") || node.name().ends_with("CopyBackwards")) &&
-         std::ranges::all_of(node.pre_hooks(), is_ours) &&
-         std::ranges::all_of(node.post_hooks(), is_ours) && node.tensor_pre_hooks().empty();
-}
-
 /// The roots that are reached from another.
 autograd::edge_list inner_roots(const autograd::edge_list& roots) {
   autograd::edge_list inner;
@@ -81,6 +73,14 @@ uint32_t drift(const Tape::Stamps::value_type& stamp) {
 }
 
 }  // namespace
+
+bool is_torchs_own(Node& node) {
+  const auto is_ours = [](const auto& hook) { return is_attention_seed_hook(*hook); };
+  return (std::string_view(typeid(node).name()).find("generated") != std::string_view::npos ||
+          node.name().ends_with("CopySlices") || node.name().ends_with("CopyBackwards")) &&
+         std::ranges::all_of(node.pre_hooks(), is_ours) &&
+         std::ranges::all_of(node.post_hooks(), is_ours) && node.tensor_pre_hooks().empty();
+}
 
 void connect(at::TensorList staged, at::TensorList real) {
   for (size_t i = 0; i < real.size(); ++i) {

@@ -14,6 +14,9 @@
 
 namespace cudagraph_ext::detail {
 
+/// Whether a node runs none of the user's code, and reads only what it has saved.
+bool is_torchs_own(torch::autograd::Node& node);
+
 /// Gives each stand-in the autograd history of its real input, through a node that passes
 /// gradients on. If the capture is given up, gradients flow as if the real inputs had been used.
 void connect(at::TensorList staged, at::TensorList real);

@@ -1,16 +1,25 @@
 #include "graph_memory.h"
 
-#include <set>
+#include <ATen/cuda/CUDAContextLight.h>
 
-#include "../graph/options.h"
+#include "../../graph/options.h"
+#include "../../policy/sizes.h"
 
 namespace cudagraph_ext::detail {
 
-void GraphMemory::add(const std::string& module, const std::shared_ptr<Graph>& graph,
-                      const std::shared_ptr<Pool>& pool) {
+std::shared_ptr<void> GraphMemory::add(const std::string& module,
+                                       const std::shared_ptr<Graph>& graph, size_t nodes,
+                                       const std::shared_ptr<Pool>& pool) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(items_, [](const Item& item) { return item.graph.expired(); });
-  items_.push_back({module, graph, pool});
+  if (items_.size() == items_.capacity()) {
+    std::erase_if(items_, [](const Item& item) { return item.graph.expired(); });
+    items_.reserve(2 * items_.size());
+  }
+  items_.push_back({module, graph});
+  if (pools_.insert(pool).second) std::erase_if(pools_, [](auto& it) { return it.expired(); });
+  const int64_t bytes = executable_bytes(nodes);
+  *executable_bytes_ += bytes;
+  return {nullptr, [total = executable_bytes_, bytes](void*) { *total -= bytes; }};
 }
 
 std::vector<std::pair<std::string, std::shared_ptr<Graph>>> GraphMemory::graphs() const {
@@ -22,19 +31,15 @@ std::vector<std::pair<std::string, std::shared_ptr<Graph>>> GraphMemory::graphs(
   return live;
 }
 
-int64_t GraphMemory::room() const {
-  int64_t room = limit_.value_or(0);
-  if (!limit_) {
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "read the device's memory size");
-    room = static_cast<int64_t>(total / 4);
-  }
-  std::set<std::shared_ptr<Pool>> pools;  // One may die with this, so not under the lock.
+int64_t GraphMemory::room_for_pools() const {
+  int64_t room =
+      limit_ ? *limit_
+             : static_cast<int64_t>(at::cuda::getCurrentDeviceProperties()->totalGlobalMem / 4);
+  std::vector<std::shared_ptr<Pool>> pools;  // One may die with this, so not under the lock.
   const std::lock_guard lock(mutex_);
-  for (const Item& item : items_) {
-    const auto pool = item.graph.expired() ? nullptr : item.pool.lock();
-    if (pool && pools.insert(pool).second) room -= static_cast<int64_t>(pool->bytes());
+  for (const auto& weak : pools_) {
+    if (const auto& pool = pools.emplace_back(weak.lock()))
+      room -= static_cast<int64_t>(pool->bytes());
   }
   return room;
 }
@@ -47,7 +52,7 @@ std::shared_ptr<Pool> GraphMemory::shared_pool(c10::DeviceIndex device) const {
   lock.unlock();
   for (const auto& weak : candidates) {
     auto pool = weak.lock();
-    if (pool && pool->device() == device && !pool->retired() &&
+    if (pool && pool->device() == device && !pool->suspended() &&
         pool->managed() == backend.enable_unified_memory) {
       return pool;
     }
@@ -65,6 +70,7 @@ void GraphMemory::share(const std::shared_ptr<Pool>& pool) {
 void GraphMemory::clear() {
   const std::lock_guard lock(mutex_);
   items_.clear();
+  pools_.clear();
   shared_pools_.clear();
 }
 

@@ -1,0 +1,215 @@
+// Judges what a capture has recorded, and makes a graph of it.
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include <algorithm>
+
+#include "../capture/disposal.h"
+#include "../capture/fft_plans.h"
+#include "recorder_state.h"
+
+namespace cudagraph_ext::detail {
+
+std::optional<Reason> Recorder::inspect(const InputState& before) {
+  if (auto reason = objection()) return reason;
+  if (!state_holds()) return changed_state(*seen_.watch);
+  if (auto reason = audit(call_, staged_, before, tracer())) return reason;
+  if (!tracer().footprint().outside().holds()) {
+    return because("changes the storage or requires_grad of a tensor that it holds",
+                   "Change it outside the call.");
+  }
+  if (tracer().trace().foreign && !trial_) {
+    return because("runs an extension's code only when it is captured",
+                   "Run the same code in every call.");
+  }
+  // The forward graph's guards cover what a backward pass uses.
+  if (!backward_ && uses_unknown_memory(tracer(), true)) {
+    return because("gives a kernel memory whose owner no guard can see",
+                   "Keep that memory in a tensor of the model, or pass it as an argument.");
+  }
+  const uint64_t constants = tracer().trace().constants;
+  if (constants != 0 && seen_.constants.value_or(constants) != constants) {
+    return upload_reason(" that differs from call to call");
+  }
+  const bool same = !seen_.fingerprint || *seen_.fingerprint == tracer().trace().fingerprint;
+  out_.pattern = pattern_of(tracer().trace());
+  if (!same && seen_.asked_if_capturing) {
+    context_.diagnostics.note(
+        "The call asks whether it is being captured and then takes another path. "
+        "Replays give that path's results.");
+  }
+  strayed_ = !same && !seen_.asked_if_capturing;
+  const bool expects_new_code = seen_.asked_if_capturing && !seen_.presumed;
+  once_ = monitor_->disturbed() || (monitor_->found_new_code() && !expects_new_code);
+  return std::nullopt;
+}
+
+/// Makes up for the observation that the call has not had. Throws Refusal if the graph is not even
+/// good for this call.
+bool Recorder::is_as_presumed(at::TensorList result) {
+  const Trace& trace = tracer().trace();
+  if (auto reason = audit_result(result, trace, *monitor_)) throw Refusal{*std::move(reason)};
+  const bool filled_cache = !monitor_->found_new_code() && !seen_.watch->is_current();
+  if (filled_cache || needs_tape(result, trace) != seen_.needs_tape) throw Refusal{};
+  if (std::ranges::count(settings_.patterns, out_.pattern) == 0 || Modes::current() != modes_ ||
+      (settings_.is_segment && judge_size(tracer(), inputs_.bytes(), result))) {
+    return false;
+  }
+  // A pair saves what was seen to be written, and no more.
+  const auto is_saved = [&](const OutsideStorage& it) {
+    return !it.written || std::ranges::count(seen_.written, it.data, &OutsideStorage::data) > 0;
+  };
+  return !seen_.needs_tape ||
+         std::ranges::all_of(tracer().footprint().outside().storages, is_saved);
+}
+
+/// Works out how to hand over the result, while the capture can still be left.
+void Recorder::plan() {
+  Tensors tensors = call_.result_tensors(*seen_.watch);
+  const size_t result_count = tensors.size();
+  if (seen_.presumed && !is_as_presumed(tensors)) once_ = true;
+  gradients_.settle(tracer().footprint(),
+                    tracer().trace().ran_backward || seen_.watch->reads_gradients(), tensors);
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || is_plain(*tensor.unsafeGetTensorImpl())) continue;
+    throw Refusal{because("leaves a sparse gradient", "Use dense gradients (sparse=False).")};
+  }
+  const bool lends = settings_.lends && !once_;
+  const size_t first_lent = !lends ? tensors.size() : backward_ ? 0 : result_count;
+  auto captured = std::make_shared<CapturedCall>(
+      inputs_, Outputs(tensors, first_lent, staged_, inputs_, tracer(), backward_));
+  std::vector<size_t> differentiable;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (!tensor.defined() || !tensor.requires_grad() || captured->outputs.is_passed_through(i)) {
+      continue;
+    }
+    if (!captured->outputs.is_new(i) || i >= result_count || tensor.is_leaf()) {
+      throw Refusal{because("returns a view of an input or a parameter that requires gradients",
+                            "Take the view outside the call, or return a clone.")};
+    }
+    (leads_to(tensor, tracer().trace().spent_nodes) ? captured->spent : differentiable)
+        .push_back(i);
+  }
+  if (!differentiable.empty()) {
+    out_.tape.emplace(tensors, std::move(differentiable), staged_, tracer().footprint().outside(),
+                      first_sequence_number_, tracer().trace().casts);
+  }
+  captured->result_count = result_count;
+  captured->rnn_dropout = tracer().trace().rnn_dropout;
+  if (tracer().trace().fft_plans > 0) captured->fft_plan_losses = fft_plan_losses();
+  captured->inner_toggles = tracer().trace().inner_toggles;
+  out_.captured = std::move(captured);
+}
+
+CaptureOutcome Recorder::conclude() {
+  CapturedCall& captured = *out_.captured;
+  std::shared_ptr<Recording> recording;
+  try {
+    recording.reset(new Recording(capture_->finish()), [](const Recording* done) {
+      dispose(done->pool, std::shared_ptr<const Recording>(done));
+    });
+  } catch (const CaptureError& error) {
+    return repeat(uncapturable(error));
+  }
+  once_ |= seen_.presumed && is_opaque(*recording);
+  captured.inputs.settle(staged_, tracer().footprint(), is_opaque(*recording));
+  recording->program.results = captured.outputs.reads();
+  recording->backward = backward_;
+  // What such a callable keeps to itself could not be put back.
+  if (monitor_->is_native() && uses_unknown_memory(tracer(), false)) trial_.reset();
+  tracer().trace().casts.reset();
+  if (out_.tape) out_.tape->cut(staged_);
+  // A tape shows its own versions while it runs, so their difference says nothing.
+  if (!backward_) captured.version_bumps = take_back_versions(recording->outside);
+  captured.learn_writes(*recording);
+  if (captured.entangled(call_.inputs)) {
+    return repeat(because("is given a tensor that it also holds, and changes it in place",
+                          "Pass a clone, or use the tensor through one name only."));
+  }
+  captured.shape = call_.take_result(*seen_.watch).shape;
+  gradients_.rewind();
+  staged_.clear();
+  if (out_.tape) {
+    out_.tape->forget_unsaved();
+  } else if (leaks()) {
+    settings_.pool->retire();
+    once_ = true;
+    leak_ = because("keeps a tensor that it made",
+                    "Return the tensor, or copy it into one that exists before the call.");
+  }
+  out_.modules = std::move(tracer().trace().modules);
+  out_.peak_bytes = tracer().allocations().peak_bytes();
+  out_.births = std::move(tracer().trace().births);
+  capture_.reset();
+
+  captured.backups = std::move(backups_);
+  captured.backup_storage = std::move(backup_storage_);
+  try {
+    adopt(captured, std::move(recording));
+  } catch (const std::invalid_argument&) {
+    throw;
+  } catch (const std::exception& error) {
+    gradients_ = {};
+    return repeat(uncapturable(error));
+  }
+  captured.gradients = std::exchange(gradients_, {});
+  return hand_over(captured);
+}
+
+CaptureOutcome Recorder::hand_over(CapturedCall& captured) {
+  const bool wants_replay = call_.toggles || call_.padded;
+  out_.tried = trial_.has_value();
+  if (trial_ && !trial_->passes(captured)) {
+    const Reason reason = because(
+        "gives another result as a graph, as it does if an extension launches a kernel on a "
+        "stream of its own",
+        "Have the extension launch on torch's current stream, or call it outside the wrapper.");
+    return wants_replay ? repeat(reason) : RanEagerly{reason};
+  }
+  if (trial_ && wants_replay) {
+    trial_->undo();
+    out_.tried = false;
+  }
+  call_.frontend.unlocked([&] { context_.rules->attach(captured.graph); });
+  if (once_) return GoodOnce{std::move(out_), std::move(leak_)};
+  captured.charge = context_.memory.add(settings_.module, captured.graph, captured.source->size(),
+                                        settings_.pool);
+  return Reusable{std::move(out_)};
+}
+
+bool Recorder::leaks() {
+  Loan* loan = out_.captured->outputs.loan();
+  const auto alive = [&] {
+    return tracer().allocations().live_count() > backup_storage_.size() ||
+           (loan != nullptr && !loan->is_over(settings_.pool->stream()));
+  };
+  if (alive()) call_.frontend.collect();
+  return alive();
+}
+
+void Recorder::adopt(CapturedCall& captured, std::shared_ptr<const Recording> recording) {
+  const c10::cuda::CUDAGuard device(settings_.pool->device());
+  Copies gather(captured.backups.begin(), captured.backups.end());
+  gather.append(call_.refills.begin(), call_.refills.end());
+  Copies scatter;
+  captured.inputs.gather(call_.inputs, gather);
+  captured.inputs.scatter(call_.inputs, scatter);
+  const auto placeholders = captured.outputs.allocate(scatter);
+  const std::string name = context_.name +
+                           (settings_.module.empty() ? "" : "." + settings_.module) +
+                           (backward_ ? ".backward" : "");
+  call_.frontend.unlocked([&] {
+    captured.source = std::make_shared<const CapturedGraph>(std::move(recording));
+    LaunchPlan plan{{gather.begin(), gather.end()}, {scatter.begin(), scatter.end()}};
+    if (!once_ && context_.options.optimize) {
+      plan.overlap_later = settings_.overlap_later && !is_overlap_scrambled();
+      if (!plan.overlap_later) plan.overlap = plan_overlap(*captured.source);
+    }
+    Registry::View view = context_.rules->make_graph(name, captured.source, std::move(plan));
+    captured.launcher = std::move(view.launcher);
+    captured.graph = std::move(view.graph);
+  });
+}
+
+}  // namespace cudagraph_ext::detail
