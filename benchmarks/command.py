@@ -5,14 +5,14 @@ import gc
 import multiprocessing
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from multiprocessing.context import ForkContext, SpawnContext
 from pathlib import Path
 
 from benchmarks.processes import Job, Limits, run_jobs
-from benchmarks.results import Record, save
+from benchmarks.results import Record, load, save
 
 # Jobs fork from this process to share its imports, which only works while it has not started
 # CUDA. Libraries ask for a GPU as they are imported; this makes torch answer without starting it.
@@ -94,6 +94,19 @@ def measure(jobs: Mapping[str, Job], limits: Limits, command: Sequence[str], pat
     save(run, path)
     run_jobs(jobs, context, limits, run, path)
     return run
+
+
+def report(
+    flags: argparse.Namespace,
+    measure: Callable[[argparse.Namespace], Record],
+    markdown: Callable[[Record], str],
+    faults: Callable[[Record], list[str]],
+) -> int:
+    """Print the saved runs, or else a new one, and return the command's exit status."""
+    runs = [load(path) for path in flags.saved] if flags.saved else [measure(flags)]
+    for run in runs:
+        print(markdown(run))
+    return int(any(faults(run) for run in runs))
 
 
 def as_typed(program: str, arguments: Sequence[str]) -> list[str]:

@@ -18,7 +18,7 @@ def _for_inference(job: Job, row: Row) -> None:
 
 def _measure(flags: argparse.Namespace) -> Record:
     # These take seconds to import, and a report on saved runs needs none of them.
-    from benchmarks import capture_time, fallbacks, node_controls
+    from benchmarks import capture_time, fallbacks, families, node_controls
 
     jobs: dict[str, Job] = {
         "priority": node_controls.priority,
@@ -31,6 +31,9 @@ def _measure(flags: argparse.Namespace) -> Record:
         "floats": fallbacks.floats,
         "guards": fallbacks.guards,
         "capture": capture_time.capture,
+        "member": families.member,
+        "members": families.members,
+        "lengths": families.lengths,
     }
     names = command.choose(flags.rows, jobs, "row")
     return command.measure(
@@ -65,11 +68,7 @@ def markdown(run: Record) -> str:
 def main() -> int:
     parser = command.parser("benchmarks.controls", __doc__)
     parser.add_argument("--rows", nargs="+", default=["*"], metavar="GLOB")
-    flags = parser.parse_args()
-    runs = [results.load(path) for path in flags.saved] if flags.saved else [_measure(flags)]
-    for run in runs:
-        print(markdown(run))
-    return int(any(faults(run) for run in runs))
+    return command.report(parser.parse_args(), _measure, markdown, faults)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a peer holds on the GPU, and what a wrapper says about its graphs."""
 
 import copy
+import dataclasses
 import gc
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,9 +74,6 @@ def describe(wrapper: Any) -> Record:
         "edges": sum(graph.edge_count for graph in graphs),
         "overlap": any(graph.optimization_count > 0 for graph in graphs),
         "reported_mib": mebibytes(sum(graph.memory_bytes for graph in graphs)),
-        "reasons": [
-            {"module": reason.module, "cause": reason.cause, "location": reason.location}
-            for reason in report.reasons[:5]
-        ],
+        "reasons": [dataclasses.asdict(reason) for reason in report.reasons[:5]],
         "notes": list(report.notes[:5]),
     }

@@ -102,10 +102,7 @@ def main() -> int:
         "--reason-width", type=command.positive, default=70, help="characters of a reason to show"
     )
     flags = parser.parse_args()
-    runs = [results.load(path) for path in flags.saved] if flags.saved else [_measure(flags)]
-    for run in runs:
-        print(markdown(run, flags.reason_width))
-    return int(any(faults(run) for run in runs))
+    return command.report(flags, _measure, lambda run: markdown(run, flags.reason_width), faults)
 
 
 if __name__ == "__main__":

@@ -76,8 +76,9 @@ def integers(limit: int, *shape: int) -> Tensor:
     return torch.randint(limit, shape, device=DEVICE)
 
 
-def _images(batch: int, side: int, dtype: torch.dtype) -> Tensor:
-    pixels = torch.randn(batch, 3, side, side, device=DEVICE, dtype=dtype)
+def images(batch: int, height: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Random pixels, with the channels last."""
+    pixels = torch.randn(batch, 3, height, width, device=DEVICE, dtype=dtype)
     return pixels.contiguous(memory_format=torch.channels_last)
 
 
@@ -101,17 +102,17 @@ def _bert(kind: Callable[[BertConfig], nn.Module]) -> nn.Module:
 WORKLOADS = {
     "mlp": Workload(_mlp, lambda: torch.randn(16, 64, device=DEVICE)),
     "resnet50": Workload(
-        partial(_vision, "resnet50", torch.bfloat16), partial(_images, 1, 224, torch.bfloat16)
+        partial(_vision, "resnet50", torch.bfloat16), partial(images, 1, 224, 224, torch.bfloat16)
     ),
     "inception": Workload(
         partial(_vision, "inception_v3", torch.bfloat16, aux_logits=False, init_weights=True),
-        partial(_images, 1, 299, torch.bfloat16),
+        partial(images, 1, 299, 299, torch.bfloat16),
     ),
     "bert": Workload(partial(_bert, BertModel), partial(integers, BERT_VOCABULARY, 1, 128)),
     "llama": Workload(llama, partial(integers, LLAMA_VOCABULARY, 1, 32)),
     "train_resnet18": Workload(
         partial(_vision, "resnet18", torch.float32, num_classes=10),
-        partial(_images, 64, 32, torch.float32),
+        partial(images, 64, 32, 32, torch.float32),
         partial(integers, 10, 64),
     ),
     "train_bert": Workload(

@@ -83,7 +83,9 @@ class TargetInfo:
         """Of the arguments that may be given by position."""
         target: Any = self._target
         is_forward = self._runs_hooks or isinstance(target, functools.partial)
-        return positional_names(self.module.forward if is_forward and self.module is not None else target)
+        return positional_names(
+            self.module.forward if is_forward and self.module is not None else target
+        )
 
     def learn(
         self,

@@ -116,7 +116,7 @@ TEST(CachePolicy, AFrozenWrapperNeverObservesOrCaptures) {
     PolicyState frozen = calls.state();
     frozen.limits.may_capture = false;
     for (uint32_t i = 1; i < 2000; ++i) {
-      const auto observation = static_cast<event::Missed::Observation>(dice.below(3));
+      const auto observation = static_cast<event::Missed::Observation>(dice.below(4));
       const auto [state, action] =
           next(frozen, frozen.signature ? Event(event::Missed{observation}) : event::Uncached{i});
       ASSERT_TRUE(action == Action::RunEagerly || action == Action::FallBack) << round;
@@ -192,7 +192,7 @@ TEST(CachePolicy, EndlessNewShapesAreProbedTwiceAndThenSplit) {
 }
 
 TEST(CachePolicy, InACrowdASignatureMustComeMoreOften) {
-  Calls calls;
+  Calls calls({.max_graphs = 32});
   EXPECT_EQ(calls.send(event::Uncached{2}), Action::Admit);
   for (int i = 0; i < 100; ++i) calls.send(event::Uncached{1});
   EXPECT_EQ(calls.send(event::Uncached{4}), Action::RunEagerly);

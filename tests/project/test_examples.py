@@ -11,6 +11,7 @@ import torch
 import torch_cudagraph_ext as cg
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+PRETRAINED = {"classify_photo": "CUDAGRAPH_EXT_WEIGHTS", "semantic_search": "CUDAGRAPH_EXT_MINILM"}
 TORCHRUN = [
     "-m",
     "torch.distributed.run",
@@ -22,9 +23,9 @@ TORCHRUN = [
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.stem)
 def test_the_example_runs(example, tmp_path):
-    needs_weights = example.name == "classify_photo.py" and torch.cuda.is_available()
-    if needs_weights and not os.environ.get("CUDAGRAPH_EXT_WEIGHTS"):
-        pytest.skip("downloads weights; set CUDAGRAPH_EXT_WEIGHTS to run it")
+    variable = PRETRAINED.get(example.stem)
+    if variable and torch.cuda.is_available() and not os.environ.get(variable):
+        pytest.skip(f"downloads weights; set {variable} to run it")
     launcher = TORCHRUN if example.name.startswith("torchrun") else []
     # The example runs in another folder, and must import the package that is under test.
     paths = [str(Path(cg.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -77,7 +77,9 @@ class Walk:
         """Each object that is reached: once, or again if more of it has come to count."""
         users, librarys, weakly = self._open.values()
         while queue := users or librarys or weakly:
-            self.way = Way.USERS if queue is users else Way.LIBRARYS if queue is librarys else Way.WEAKLY
+            self.way = (
+                Way.USERS if queue is users else Way.LIBRARYS if queue is librarys else Way.WEAKLY
+            )
             visit = queue.popleft()
             key = id(visit.value)
             if (key, False) in self._seen or (key, True) in self._seen:

@@ -1,7 +1,8 @@
 """A pickled wrapper opens in every later release. For TorchScript files, see test_script.py.
 
-data/wrapped_v1.pt is `torch.save(cg.graphed(network(), **OPTIONS), path)` in format 1. It stands
-for the files that users have, so it is never written again.
+data/wrapped_v1.pt is `torch.save(cg.graphed(network(), **OPTIONS), path)` in format 1, and
+wrapped_v2.pt the same with OPTIONS_2. They stand for the files that users have, so they are never
+written again.
 """
 
 import pickle
@@ -27,6 +28,18 @@ OPTIONS = {
         ({"kernel": "*gemm*"}, cg.KernelNodeAttribute.cluster_dimension(2, 3, 4)),
         ({"region": "head"}, cg.KernelNodeAttribute.cluster_scheduling_policy("spread")),
         ({"kind": "kernel", "index": 1}, cg.KernelNodeAttribute.cooperative(True)),
+    ),
+}
+OPTIONS_2 = {
+    **OPTIONS,
+    "max_graphs": None,
+    "pad": (cg.Pad("input", dim=0, sizes=(4, 64), value={"input": -1.5}), cg.Pad(0, dim=1)),
+}
+SAVED_2 = {
+    **OPTIONS_2,
+    "pad": (
+        {"arguments": ("input",), "dim": 0, "sizes": (4, 64), "value": {"input": -1.5}},
+        {"arguments": (0,), "dim": 1, "sizes": None, "value": 0},
     ),
 }
 
@@ -57,13 +70,18 @@ def test_a_pickle_of_format_1_opens_as_a_wrapper_of_its_model():
 
 
 def test_a_pickle_of_format_1_keeps_its_options_and_attribute_rules():
-    options = saved_options(version_1())
-    assert {name: options[name] for name in OPTIONS} == OPTIONS
+    assert saved_options(version_1()) == {**OPTIONS, "pad": ()}
+
+
+def test_a_pickle_of_format_2_opens_with_its_pads():
+    fast = torch.load(VERSION_1.with_name("wrapped_v2.pt"), weights_only=False)
+    assert fast(torch.ones(1, 2)).tolist() == [[3.5, 0.0]]
+    assert saved_options(fast) == SAVED_2
 
 
 def test_what_is_saved_does_not_change_without_a_new_format_version():
-    function, (version, _, options) = cg.graphed(network(), **OPTIONS).__reduce_ex__(2)
-    assert (function, version, options) == (restore, 1, OPTIONS)
+    function, (version, _, options) = cg.graphed(network(), **OPTIONS_2).__reduce_ex__(2)
+    assert (function, version, options) == (restore, 2, SAVED_2)
 
 
 def test_a_pickle_of_a_newer_format_gets_an_error_that_gives_both_versions():

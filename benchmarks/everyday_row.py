@@ -1,0 +1,98 @@
+"""One row of the everyday benchmark: one form of one program, in a process of its own.
+
+Libraries keep plans for each shape, so forms that shared a process would warm each other up.
+"""
+
+import random
+from collections.abc import Sequence
+from contextlib import nullcontext
+from statistics import fmean, quantiles
+from typing import Any
+
+import torch
+
+import torch_cudagraph_ext as cg
+from benchmarks import equality
+from benchmarks.everyday_programs import PROGRAMS, Program
+from benchmarks.footprint import describe, mebibytes
+from benchmarks.processes import Row
+from benchmarks.results import Record
+from benchmarks.timing import Arguments, Call, time_calls
+from benchmarks.workloads import configure_torch
+
+_TURNS = 10
+_CHECKED_CALLS = 40
+_TOLERANCE = 2e-2
+"""For last bits that padding or another path changes, and that training then magnifies."""
+
+
+def _start(program: Program, options: Any, wrappers: list[Any]) -> Call:
+    """Every start has the same weights and random numbers. Without `options` it is eager."""
+
+    def wrap(target: Any) -> Any:
+        if options is None:
+            return target
+        wrappers.append(cg.graphed(target, **options))
+        return wrappers[-1]
+
+    torch.manual_seed(0)
+    return program.start(wrap)
+
+
+def _phase(row: Row, call: Call, inputs: Sequence[Arguments], wrappers: list[Any]) -> Record:
+    """Every call counts, captures included. The forms take turns of a tenth of the calls."""
+    before = sum(cg.explain(wrapper).replays for wrapper in wrappers)
+    times: list[float] = []
+    for turn in range(_TURNS):
+        part = inputs[len(inputs) * turn // _TURNS : len(inputs) * (turn + 1) // _TURNS]
+        with row.alone():
+            times += time_calls(call, part, len(part))
+    replays = sum(cg.explain(wrapper).replays for wrapper in wrappers) - before
+    return {
+        "seconds": sum(times),
+        "mean_ms": fmean(times) * 1e3,
+        "p99_ms": quantiles(times, n=100, method="inclusive")[-1] * 1e3,
+        "replayed": replays / len(times) if wrappers else None,
+        "times_ms": [round(time * 1e3, 2) for time in times],
+    }
+
+
+def _agrees(program: Program, options: Any, call: Call, inputs: Sequence[Arguments]) -> bool:
+    """Whether it gives eager's bits on the capture path, or with pads is close to them."""
+    if program.trains:  # It has moved on, so it begins again, on a few batches that recur.
+        fresh, inputs = _start(program, options, []), list(inputs[:8]) * 5
+        results = [fresh(*arguments) for arguments in inputs]
+    else:
+        results = [call(*arguments) for arguments in inputs]
+    eager = _start(program, None, [])
+    with nullcontext() if program.trains else equality.as_if_capturing():
+        expected = [eager(*arguments) for arguments in inputs]
+    exact = not program.trains and "pad" not in options
+    return all(
+        torch.equal(a, b) if exact else bool((a - b).norm() <= _TOLERANCE * b.norm())
+        for a, b in zip(results, expected, strict=True)
+    )
+
+
+def run(name: str, form: str, row: Row) -> None:
+    """Time a program from its first call on."""
+    program = PROGRAMS[name]
+    options = program.forms.get(form)
+    configure_torch(gradients=program.trains)
+    torch.set_float32_matmul_precision("high")
+    random.seed(0)
+    cold, steady = ([program.inputs(shape) for shape in part] for part in program.traffic())
+    time_calls(_start(program, None, []), [program.inputs(program.outsider)], 2)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    inputs_bytes = torch.cuda.memory_reserved()
+
+    wrappers: list[Any] = []
+    with row.step("time"):
+        call = _start(program, options, wrappers)
+        row.record(cold=_phase(row, call, cold, wrappers))
+        row.record(steady=_phase(row, call, steady, wrappers))
+        row.record(peak_mib=mebibytes(torch.cuda.max_memory_reserved() - inputs_bytes))
+        if wrappers:
+            row.record(wrapper=describe(wrappers[0]))
+            row.record(agrees=_agrees(program, options, call, steady[:_CHECKED_CALLS]))

@@ -1,0 +1,287 @@
+"""Many shapes of one call share what does not depend on the shape, and each has eager's bits."""
+
+import functools
+import random
+
+import pytest
+import torch
+from programs import DEVICE, WIDTH, TwoBlocks, batches, compare, convnet, mlp, randn, tiny_bert
+from torch import nn
+
+import torch_cudagraph_ext as cg
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def established(fast):
+    """Gives the family its first member."""
+    return [fast(x) for x in batches(4, rows=2)]
+
+
+def rounds(fast, sizes, count):
+    return [fast(randn(rows, WIDTH)) for _ in range(count) for rows in sizes]
+
+
+def test_one_more_shape_is_replayed_from_its_second_call():
+    def program(wrap):
+        fast = wrap(mlp())
+        results = established(fast) + rounds(fast, range(3, 23), 1)
+        with wrap.replaying(40):
+            return results + rounds(fast, range(3, 23), 2)
+
+    compare(program, strict=True)
+
+
+def test_a_member_needs_no_walk_over_the_state(monkeypatch):
+    from torch_cudagraph_ext._guards.state import State
+
+    walks, walk = [], State.__init__
+    monkeypatch.setattr(State, "__init__", lambda *it: (walks.append(1), walk(*it))[1])
+
+    def program(wrap):
+        fast = wrap(mlp())
+        results = established(fast)
+        walks.clear()
+        results += rounds(fast, range(3, 23), 3)
+        assert not walks
+        return results
+
+    compare(program, at_least=40)
+
+
+def test_a_longer_warm_up_holds_for_every_member():
+    def program(wrap):
+        fast = wrap(mlp(), warmup=4)
+        results = rounds(fast, [2], 6)
+        before = wrap.replays
+        results += rounds(fast, [3], 4)
+        assert wrap.replays == before
+        with wrap.replaying():
+            return results + rounds(fast, [3], 1)
+
+    compare(program)
+
+
+def test_three_hundred_shapes_in_random_order_come_to_be_replayed():
+    shapes = [(batch, length) for batch in range(1, 7) for length in range(4, 54)]
+
+    def program(wrap):
+        fast = wrap(tiny_bert())
+
+        def call(shape):
+            mask = torch.ones(shape, dtype=torch.long, device=DEVICE)
+            mask[0, -1] = 0
+            return fast(torch.randint(64, shape, device=DEVICE), mask).pooler_output
+
+        results = [call(shape) for shape in random.sample(shapes * 8, 2400)]
+        with wrap.replaying(270):
+            return torch.cat(results + [call(shape) for shape in shapes])
+
+    compare(program)
+
+
+@pytest.mark.parametrize("autotunes", [False, True])
+def test_images_of_many_sizes_are_replayed(autotunes):
+    torch.backends.cudnn.benchmark = autotunes
+
+    def program(wrap):
+        fast, sides = wrap(convnet().eval()), range(8, 20)
+        results = [fast(randn(2, 3, side, side + 1)) for _ in range(3) for side in sides]
+        with wrap.replaying(len(sides)):
+            return results + [fast(randn(2, 3, side, side + 1)) for side in sides]
+
+    compare(program)
+
+
+def test_a_change_of_state_reaches_every_member():
+    class Scaled(TwoBlocks):
+        scale = 1.0
+
+        def between(self, hidden):
+            return hidden * self.scale
+
+    def program(wrap):
+        model = Scaled()
+        fast, results = wrap(model), []
+        for model.scale in (1.0, 2.0, 1.0):
+            results += rounds(fast, range(2, 6), 4)
+        model.first[0].weight = nn.Parameter(randn(32, WIDTH))
+        results += rounds(fast, range(2, 6), 4)
+        with wrap.replaying(4):
+            return results + rounds(fast, range(2, 6), 1)
+
+    compare(program)
+
+
+class Surprising(TwoBlocks):
+    """Does something else for inputs of more than five rows."""
+
+    def __init__(self, surprise):
+        super().__init__()
+        self.surprise, self.scale, self.count, self.kept = surprise, 2.0, 0, []
+        self.total = torch.zeros(WIDTH, device=DEVICE)
+
+    def between(self, hidden):
+        return self.surprise(self, hidden) if len(hidden) > 5 else hidden
+
+
+def counts(model, hidden):
+    model.count += 1
+    return hidden + model.count
+
+
+def keeps(model, hidden):
+    model.kept.append(hidden)
+    return hidden
+
+
+SURPRISES = {
+    "other operators": lambda model, hidden: hidden.softmax(0).cumsum(1),
+    "other state": lambda model, hidden: hidden * model.scale,
+    "a read": lambda model, hidden: hidden / hidden.max().item(),
+    "a buffer's change": lambda model, hidden: hidden + model.total.add_(hidden[0]),
+    "random numbers": lambda model, hidden: hidden + torch.rand_like(hidden),
+    "Python's random numbers": lambda model, hidden: hidden + random.random(),
+    "a counter": counts,
+    "a kept tensor": keeps,
+}
+
+
+@pytest.mark.parametrize("surprise", SURPRISES)
+def test_a_member_that_does_what_no_other_did_is_right_and_spares_the_others(surprise):
+    def program(wrap):
+        model = Surprising(SURPRISES[surprise])
+        fast = wrap(model)
+        results = rounds(fast, (2, 3, 4), 4) + rounds(fast, (7, 8), 3)
+        with wrap.replaying(3):
+            results += rounds(fast, (2, 3, 4), 1)
+        results += rounds(fast, (2, 7, 3, 8), 4)
+        model.scale = 3.0
+        results += rounds(fast, (7, 2, 8), 4)
+        return results, model.count, model.kept, model.total
+
+    compare(program, replayed="somehow")
+
+
+def test_a_member_that_raises_spares_the_others():
+    def program(wrap):
+        model, fails = mlp(), torch.zeros(1)
+
+        def call(x):
+            hidden = model(x)
+            if len(x) == 7 and fails.numel() > 0:
+                raise KeyError(hidden)
+            return hidden
+
+        fast, errors = wrap(call), []
+        results = rounds(fast, (2, 3), 4)
+        for x in batches(4, rows=7):
+            with pytest.raises(KeyError) as error:
+                fast(x)
+            errors.append(error.value.args[0])
+            with wrap.replaying(2):
+                results += rounds(fast, (2, 3), 1)
+        return results, errors
+
+    compare(program, replayed="somehow")
+
+
+def test_a_table_that_is_cached_for_each_length_stays_right():
+    def program(wrap):
+        model = mlp()
+
+        @functools.lru_cache(maxsize=3)
+        def positions(rows):
+            return torch.arange(rows, device=DEVICE)[:, None] / rows
+
+        fast = wrap(lambda x: model(x + positions(len(x))))
+        return rounds(fast, (2, 3), 5) + rounds(fast, range(2, 8), 5) + rounds(fast, (6, 7), 5)
+
+    compare(program, replayed="somehow")
+
+
+def test_when_traffic_moves_each_new_shape_is_replayed_within_ten_sightings():
+    def program(wrap):
+        fast, results = wrap(nn.Sequential(*(mlp() for _ in range(12)))), []
+        for first in (1, 101, 201):
+            sizes = range(first, first + 40)
+            results += rounds(fast, sizes, 9)
+            with wrap.replaying(len(sizes)):
+                results += rounds(fast, sizes, 1)
+        return torch.cat(results)
+
+    compare(program)
+
+
+def test_shapes_that_come_only_twice_earn_few_captures():
+    def program(wrap):
+        fast = wrap(mlp())
+        results = [fast(randn(rows, WIDTH)) for rows in range(1, 601) for _ in range(2)]
+        assert not wrap.graphing or len(cg.graphs(fast)) < 100
+        return torch.cat(results)
+
+    compare(program, replayed=None)
+
+
+def test_twelve_lora_adapters_in_turn_are_each_replayed_whole():
+    import peft
+
+    names = [f"adapter{number}" for number in range(12)]
+
+    def program(wrap):
+        config = peft.LoraConfig(r=2, target_modules=["query", "value"], init_lora_weights=False)
+        model = peft.get_peft_model(tiny_bert(), config, names[0])
+        for name in names[1:]:
+            model.add_adapter(name, config)
+        fast, mask = wrap(model.to(DEVICE).eval()), torch.ones(2, 8, device=DEVICE).tril(5)
+
+        def turn():
+            for name in names:
+                model.set_adapter(name)
+                tokens = torch.randint(64, (2, 8), device=DEVICE)
+                yield fast(input_ids=tokens, attention_mask=mask).last_hidden_state
+
+        results = [list(turn()) for _ in range(6)]
+        with wrap.replaying(2 * len(names)):
+            return results + [list(turn()) for _ in range(2)]
+
+    compare(program)
+
+
+@pytest.mark.gpu
+def test_explain_names_the_dimensions_that_vary_and_the_pads_to_write():
+    fast = cg.graphed(lambda tokens, mask: (tokens.sin() * mask).sum(1))
+    for batch in range(1, 9):
+        for length in range(8, 40):
+            fast(randn(batch, length), mask=randn(batch, length))
+    (reason,) = cg.explain(fast).reasons
+    assert 'dimension 0 of "tokens", "mask" runs from 1 to 8' in reason.cause
+    assert 'dimension 1 of "tokens", "mask" runs from 8 to 39' in reason.cause
+    pads = 'pad=[cg.Pad("tokens", "mask", dim=0), cg.Pad("tokens", "mask", dim=1)]'
+    assert pads in reason.remedy
+
+
+@pytest.mark.gpu
+def test_settle_gives_a_member_the_overlap_that_the_first_has():
+    left, right = mlp(), mlp()
+    fast = cg.graphed(lambda x: left(x) + right(x))
+    established(fast)
+    rounds(fast, [3], 2)
+    cg.settle(fast)
+    first, member = cg.graphs(fast)
+    assert member.statistics().optimization_count == first.statistics().optimization_count == 1
+    for x in batches(40, rows=3):
+        assert torch.equal(fast(x), left(x) + right(x))
+
+
+@pytest.mark.gpu
+def test_executables_count_against_max_memory():
+    def chain(x):
+        for _ in range(200):
+            x = x.sin()
+        return x
+
+    fast = cg.graphed(chain, max_memory=24 << 20)
+    rounds(fast, range(1, 21), 4)
+    assert 1 < len(cg.graphs(fast)) < 20
+    assert "max_memory" in str(cg.explain(fast))
