@@ -46,7 +46,8 @@ class Capture::State : public Probe {
   void begin(Monitor* monitor) {
     if (is_capturing(caller_) || is_capturing(stream_)) throw CaptureError(kNestedCapture);
     check(cudaStreamGetPriority(stream_, &priority_), "read a stream's priority");
-    generators_ = CaptureGenerators::make(*torch_graph_, stream_.device_index());
+    generators_ =
+        CaptureGenerators::make(*torch_graph_, stream_.device_index(), settings_.generators);
     wait_for(stream_, caller_);
     stream_guard_.emplace(stream_);
     generators_->begin([&] {

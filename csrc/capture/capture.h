@@ -33,6 +33,8 @@ struct CaptureSettings {
   std::function<void()> before_launch;
   /// Whether it is left at an objection. If not, it goes on, and nothing of the call runs.
   std::function<bool()> may_leave;
+  /// How many generators may draw in it, if that is known. Each costs time to prepare.
+  std::optional<size_t> generators;
   CastMode casts = CastMode::Emptied;
   Scratch* scratch = nullptr;  ///< Filled if it is given.
   /// Whether a backward pass in it may reach the leaves' own autograd nodes.

@@ -82,8 +82,12 @@ class TorchGenerators : public CaptureGenerators {
 }  // namespace
 
 std::unique_ptr<CaptureGenerators> CaptureGenerators::make(compat::TorchGraph& graph,
-                                                           c10::DeviceIndex device) {
-  if (compat::kGraphsShareGeneratorState) return std::make_unique<LentGenerators>(graph, device);
+                                                           c10::DeviceIndex device,
+                                                           std::optional<size_t> most) {
+  if (compat::kGraphsShareGeneratorState) {
+    constexpr size_t kMost = compat::TorchGraph::kMostGenerators;
+    return std::make_unique<LentGenerators>(graph, device, std::min(most.value_or(kMost), kMost));
+  }
   return std::make_unique<TorchGenerators>(graph, device);
 }
 

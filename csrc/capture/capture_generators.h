@@ -3,6 +3,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
+#include <optional>
 
 #include "../compat/torch_graph.h"
 #include "../trace/tracer.h"
@@ -14,8 +15,8 @@ namespace cudagraph_ext::detail {
 class CaptureGenerators {
  public:
   /// The kind that this torch needs. Call it on the caller's stream.
-  static std::unique_ptr<CaptureGenerators> make(compat::TorchGraph& graph,
-                                                 c10::DeviceIndex device);
+  static std::unique_ptr<CaptureGenerators> make(compat::TorchGraph& graph, c10::DeviceIndex device,
+                                                 std::optional<size_t> most);
   virtual ~CaptureGenerators() = default;
 
   /// Runs `capture_begin`.

@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace cudagraph_ext::detail {
@@ -45,9 +46,12 @@ void DelayedFree::hold_scratch(const Instruction& record) {
 }
 
 void DelayedFree::release() {
-  std::erase_if(held_,
-                [&](const auto& entry) { return entry.second.last_use + kOperators < now_; });
+  if (std::exchange(swept_, now_) != now_) {
+    std::erase_if(held_,
+                  [&](const auto& entry) { return entry.second.last_use + kOperators < now_; });
+  }
   std::vector<const Held*> dead;
+  dead.reserve(held_.size());
   size_t bytes = 0;
   for (const auto& [_, held] : held_) {
     if (held.storage.use_count() > 1) continue;
@@ -68,7 +72,7 @@ void DelayedFree::release() {
 
 void DelayedFree::before(const RunningOperator& op) {
   if (!op.is_outermost) return;
-  release();
+  if (!op.facts.views() || swept_ != now_) release();
   for (const c10::IValue& value : arguments_of(op.facts, op.event)) hold(value);
 }
 

@@ -31,6 +31,7 @@ class DelayedFree {
   const Allocations& allocations_;
   std::unordered_map<const c10::StorageImpl*, Held> held_;
   size_t now_ = 0;
+  size_t swept_ = 0;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -26,8 +26,8 @@ std::unique_ptr<at::ObserverContext> LentGenerators::wait_at_gate(const at::Reco
 }
 
 // A state must be registered before the capture begins, when nobody knows who will draw.
-LentGenerators::LentGenerators(compat::TorchGraph& graph, c10::DeviceIndex device)
-    : slots_(compat::TorchGraph::kMostGenerators), gate_(generator_gate(), std::defer_lock) {
+LentGenerators::LentGenerators(compat::TorchGraph& graph, c10::DeviceIndex device, size_t slots)
+    : slots_(slots), gate_(generator_gate(), std::defer_lock) {
   slots_[0].rng.generator = at::cuda::detail::getDefaultCUDAGenerator(device);
   for (Slot& slot : slots_) {
     slot.own = at::cuda::detail::createCUDAGenerator(device);

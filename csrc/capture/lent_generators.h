@@ -14,7 +14,7 @@ namespace cudagraph_ext::detail {
 /// draw from that state on a capturing stream.
 class LentGenerators : public CaptureGenerators {
  public:
-  LentGenerators(compat::TorchGraph& graph, c10::DeviceIndex device);
+  LentGenerators(compat::TorchGraph& graph, c10::DeviceIndex device, size_t slots);
   ~LentGenerators() override;
   LentGenerators(const LentGenerators&) = delete;
   LentGenerators& operator=(const LentGenerators&) = delete;

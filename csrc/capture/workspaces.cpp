@@ -28,13 +28,13 @@ auto extract(size_t index, cudaStream_t stream) {
 
 /// Whether any of the `count` nodes that `stream` captured last may use `block`. Most products are
 /// handed a workspace and never tell their kernels of it.
-bool is_used(Extent block, cudaStream_t stream, uint32_t count) {
+bool is_used(Extent block, cudaStream_t stream, uint32_t count, ParameterSizes& sizes) {
   std::vector<cudaGraphNode_t> last = last_captured(stream);
   for (; count > 0; --count) {
-    const auto addresses = last.size() == 1 ? addresses_in(last[0]) : std::nullopt;
+    const auto addresses = last.size() == 1 ? addresses_in(last[0], &sizes) : std::nullopt;
     const auto inside = [&](uintptr_t at) { return block.begin <= at && at <= block.end; };
     if (!addresses || std::ranges::any_of(*addresses, inside)) return true;
-    last = dependencies_of(last[0]);
+    if (count > 1) last = dependencies_of(last[0]);
   }
   return false;
 }
@@ -109,7 +109,7 @@ void Workspaces::settle_allocated(Instruction& record, cudaStream_t stream) {
         std::ranges::count(sizes, block.bytes()) == 0) {
       return false;
     }
-    const bool used = is_used(block, stream, record.end_node - record.first_node);
+    const bool used = is_used(block, stream, record.end_node - record.first_node, parameter_sizes_);
     if (used) used_bytes = block.bytes();
     return !used;
   });
@@ -124,7 +124,8 @@ void Workspaces::after(const RunningOperator& op, cudaStream_t stream) {
   for (size_t index = 0; index < kTables; ++index) {
     for (Entry& entry : extract(index, stream)) {
       const Extent block = allocations_.find(address(compat::workspace_address(entry.mapped())));
-      if (block.bytes() > 0 && is_used(block, stream, record.end_node - record.first_node)) {
+      if (block.bytes() > 0 &&
+          is_used(block, stream, record.end_node - record.first_node, parameter_sizes_)) {
         record.accesses.push_back({block.begin, block.end, Use::Write});
         used = true;
       }

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "../driver/kernel.h"
 #include "../trace/tracer.h"
 
 namespace cudagraph_ext::detail {
@@ -52,6 +53,7 @@ class Workspaces {
 
   size_t ring_;
   const Allocations& allocations_;
+  ParameterSizes parameter_sizes_;
   std::vector<Slot> slots_;
   std::optional<size_t> lent_;
   c10::Storage last_used_;

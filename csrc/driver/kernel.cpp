@@ -9,6 +9,7 @@
 #include <cstring>
 #include <fstream>
 #include <memory>
+#include <numeric>
 #include <system_error>
 
 #include "error.h"
@@ -63,23 +64,30 @@ void append_words(const void* data, size_t bytes, std::vector<uintptr_t>& words)
   }
 }
 
-std::optional<size_t> parameter_size(const Kernel& kernel, size_t index) {
-  size_t offset = 0;
-  size_t bytes = 0;
+std::vector<size_t> parameter_sizes(const Kernel& kernel) {
+  std::vector<size_t> sizes;
   auto* function = static_cast<CUfunction>(kernel.function);
   auto* entry = static_cast<CUkernel>(kernel.entry);
-  const CUresult result = function != nullptr
-                              ? driver().function_parameter(function, index, &offset, &bytes)
-                              : driver().kernel_parameter(entry, index, &offset, &bytes);
-  return result == CUDA_SUCCESS ? std::optional(bytes) : std::nullopt;
+  for (size_t offset = 0, bytes = 0; kernel.parameters != nullptr; sizes.push_back(bytes)) {
+    const size_t index = sizes.size();
+    const CUresult result = function != nullptr
+                                ? driver().function_parameter(function, index, &offset, &bytes)
+                                : driver().kernel_parameter(entry, index, &offset, &bytes);
+    if (result != CUDA_SUCCESS) break;
+  }
+  return sizes;
 }
 
-std::vector<uintptr_t> parameter_words(const Kernel& kernel) {
+std::vector<uintptr_t> parameter_words(const Kernel& kernel, ParameterSizes& known) {
   std::vector<uintptr_t> words;
-  for (size_t i = 0; kernel.parameters != nullptr; ++i) {
-    const auto bytes = parameter_size(kernel, i);
-    if (!bytes) return words;
-    append_words(kernel.parameters[i], *bytes, words);
+  if (kernel.parameters != nullptr) {
+    const auto [at, is_new] =
+        known.try_emplace(kernel.function != nullptr ? kernel.function : kernel.entry);
+    if (is_new) at->second = parameter_sizes(kernel);
+    const std::vector<size_t>& sizes = at->second;
+    words.reserve(std::reduce(sizes.begin(), sizes.end()) / 4);
+    for (size_t i = 0; i < sizes.size(); ++i) append_words(kernel.parameters[i], sizes[i], words);
+    return words;
   }
   const void* buffer = nullptr;
   size_t bytes = 0;
@@ -95,12 +103,13 @@ std::vector<uintptr_t> parameter_words(const Kernel& kernel) {
 
 }  // namespace
 
-std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node) {
+std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node, ParameterSizes* known) {
   const auto word = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   std::vector<uintptr_t> words;
   const cudaGraphNodeType type = node_type(node);
   if (type == cudaGraphNodeTypeKernel) {
-    words = parameter_words(describe_kernel(node));
+    ParameterSizes none;
+    words = parameter_words(describe_kernel(node), known != nullptr ? *known : none);
   } else if (type == cudaGraphNodeTypeMemcpy) {
     cudaMemcpy3DParms copy{};
     check(cudaGraphMemcpyNodeGetParams(node, &copy), "read a memcpy node");
@@ -117,10 +126,9 @@ std::vector<uintptr_t> pointers_in(cudaGraphNode_t node) {
   std::vector<uintptr_t> words;
   if (node_type(node) != cudaGraphNodeTypeKernel) return addresses_in(node).value_or(words);
   const Kernel kernel = describe_kernel(node);
-  for (size_t i = 0; kernel.parameters != nullptr; ++i) {
-    const auto bytes = parameter_size(kernel, i);
-    if (!bytes) break;
-    if (*bytes == sizeof(uintptr_t)) append_words(kernel.parameters[i], *bytes, words);
+  const std::vector<size_t> sizes = parameter_sizes(kernel);
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] == sizeof(uintptr_t)) append_words(kernel.parameters[i], sizes[i], words);
   }
   return words;
 }

@@ -56,7 +56,7 @@ bool affords_attempt(const PolicyState& state) {
 }
 
 void count_attempt(PolicyState& state) {
-  ++state.callable.attempts;
+  state.callable.attempts += state.signature && state.signature->early ? 0 : 1;
   if (!state.signature) return;
   ++state.signature->idle_observations;
   state.signature->debt += kObservationDebt;
@@ -155,10 +155,14 @@ Action on(PolicyState& state, const event::Missed& call) {
   const bool indebted = signature.debt >= kMaxDebt * factor;
   const bool weary = indebted || signature.idle_observations >= kMaxIdleObservations * factor;
   if (call.observation == Observation::Precedent && !weary) {
-    // Of the default warm-up, the second call is there only to be observed.
-    const int64_t warmup = state.limits.warmup == Limits().warmup ? 1 : state.limits.warmup;
-    const bool warm = signature.captured || earlier >= warmup;
-    return warm && affords_attempt(state) ? Action::Capture : Action::RunEagerly;
+    if (signature.captured || earlier >= state.limits.warmup) {
+      return affords_attempt(state) ? Action::Capture : Action::RunEagerly;
+    }
+    // Of the default warm-up, the second call is there only to be observed. But many a shape that
+    // comes twice never comes again, so the allowance is not spent on that.
+    signature.early =
+        state.limits.warmup == Limits().warmup && earlier > 0 && state.callable.credit >= 0;
+    return signature.early ? Action::Capture : Action::RunEagerly;
   }
   if (earlier + 1 < state.limits.warmup) return warm_up(state);
   if (weary) {
@@ -221,9 +225,10 @@ Action on(PolicyState& state, const event::Took& call) {
   int64_t& eager_time = state.group.eager_time;
   const int64_t bound = call.work == Work::Capture ? call.time / 2 : call.time;
   eager_time = eager_time == 0 ? bound : std::min(eager_time, bound);
+  const bool early = state.signature && std::exchange(state.signature->early, false);
   if (call.work == Work::Eager) {
     state.callable.credit += call.time / kEagerShare;
-  } else if (!is_within_allowance(state)) {
+  } else if (early || !is_within_allowance(state)) {
     state.callable.credit -= call.time - eager_time;
   }
   return Action::None;

@@ -55,6 +55,7 @@ struct SignatureHistory {
   int debt = 0;
   int waits = 0;  ///< Calls in which it has waited for a state to come back.
   bool captured = false;
+  bool early = false;  ///< It is being captured before the end of its warm-up, on credit alone.
 
   FallbackKind fallback = FallbackKind::None;
   bool guarded = false;  ///< Guards tell when the cause of the fallback may have gone.

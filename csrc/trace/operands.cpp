@@ -42,7 +42,8 @@ Operand to_operand(const c10::IValue& value, Effect effect, BufferLog& buffers) 
   if (value.isInt()) return {value.toInt()};
   if (value.isDouble()) return {value.toDouble()};
   if (value.isString()) return {value.toStringRef()};
-  if (value.isDevice() || value.isComplexDouble()) return {c10::str(value)};
+  if (value.isDevice()) return {value.toDevice().str()};
+  if (value.isComplexDouble()) return {c10::str(value)};
   if (!value.isList()) return {value.tagKind()};
   std::vector<Operand> items;
   items.reserve(value.toListRef().size());

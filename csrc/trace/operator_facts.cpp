@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
@@ -99,11 +100,19 @@ const OperatorFacts& facts_of(const c10::OperatorHandle& handle) {
 }
 
 const OperatorFacts* facts_of(const at::RecordFunction& event) {
-  const auto name = event.operator_name();
-  if (!name) return nullptr;
-  const OperatorFacts* facts =
-      look_up(*name, [&] { return c10::Dispatcher::singleton().findSchema(*name); });
-  return facts == nullptr || facts->ignored ? nullptr : facts;
+  // Asking for the name copies it. Its address is only a hint, as a library may be unloaded.
+  thread_local std::array<std::pair<const char*, const OperatorFacts*>, 509> recent{};
+  const char* text = event.name();
+  auto& [key, facts] = recent[reinterpret_cast<uintptr_t>(text) % recent.size()];
+  if (key != text || facts->name != text || facts->overload != event.overload_name()) {
+    const auto name = event.operator_name();
+    const auto find = [&] { return c10::Dispatcher::singleton().findSchema(*name); };
+    const OperatorFacts* found = name ? look_up(*name, find) : nullptr;
+    if (found == nullptr) return nullptr;
+    key = text;
+    facts = found;
+  }
+  return facts->ignored ? nullptr : facts;
 }
 
 Effect effect_on(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments,

@@ -41,6 +41,8 @@ struct OperatorFacts {
   bool cudnn = false;
   bool cudnn_rnn = false;
   bool transforms = false;  ///< It runs cuFFT's plans.
+
+  [[nodiscard]] bool views() const { return delegates && !only_allocates; }
 };
 
 /// Any thread may ask.

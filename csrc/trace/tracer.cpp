@@ -105,6 +105,12 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
     }
   }
   if (facts == nullptr && !backward_step) return nullptr;
+  // A third of all operators are views inside views, whose result is the outer one's or is dropped.
+  const bool nested = Context::open != nullptr && Context::open->tracer.get() == tracer;
+  if (nested && !backward_step && facts->views() && Context::open->innermost->facts->views() &&
+      facts->name != "aten::to") {
+    return nullptr;
+  }
 
   auto context = std::make_unique<Context>();
   context->tracer = tracer->self_.lock();
@@ -116,7 +122,6 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
     return context;
   }
   context->interrupted = Context::open;
-  const bool nested = Context::open != nullptr && Context::open->tracer == context->tracer;
   context->outermost = nested ? Context::open : context.get();
   Context::open = context->outermost;
   if (nested) context->parent = std::exchange(context->outermost->innermost, context.get());
@@ -166,6 +171,7 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
   const bool outermost = context.outermost == &context;
   if (outermost) {
     record.name = facts.name;
+    record.accesses.reserve(2 * facts.effects.size());
     record.module = module();
     record.region = *region_;
     context.autocasts = at::autocast::is_autocast_enabled(at::kCUDA);

@@ -186,7 +186,7 @@ Reason changed_state(Watch& watch) {
 }
 
 std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
-                            Tracer& tracer) {
+                            const Trace& trace, const Outside& outside) {
   if (call.changed_arguments()) {
     return because(
         "changes a list, dict or dataclass among its arguments, or a tensor's attributes",
@@ -196,16 +196,15 @@ std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState
     return because("changes the shape, storage, autograd history or hooks of an input in place",
                    "Use the out-of-place operator, or change the input before the call.");
   }
-  if (tracer.trace().ran_backward && std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
+  if (trace.ran_backward && std::ranges::any_of(tensors, &at::Tensor::requires_grad)) {
     return because("runs a backward pass that may reach an input",
                    "Pass the input detached, and make a copy inside the call that requires grad.");
   }
-  const Trace& trace = tracer.trace();
   if (trace.fft_plans > 0 && trace.device && !fft_cache_holds(*trace.device, trace.fft_plans)) {
     return because("may need more FFT plans than torch keeps",
                    "Raise torch.backends.cuda.cufft_plan_cache.max_size.");
   }
-  return audit_outside(tracer.footprint().outside());
+  return audit_outside(outside);
 }
 
 bool needs_tape(at::TensorList result, const Trace& trace) {
@@ -306,7 +305,8 @@ Verdict observe(Call& call, ObservationSettings settings) {
     reason = because("leaves a mode, the current stream or one of torch's flags changed",
                      "Set it outside the call, or only for a `with` block.");
   }
-  if (!reason) reason = audit(call, call.inputs, input_state, tracer);
+  const Outside outside = tracer.footprint().outside();
+  if (!reason) reason = audit(call, call.inputs, input_state, trace, outside);
   Tensors result;
   try {
     if (!reason) result = call.result_tensors(*seen->watch);
@@ -333,7 +333,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->holds_input = holds_input(*seen->watch, call.inputs);
   seen->vetted = !monitor->found_new_code();
   seen->exclusive = trace.ran_backward || !trace.streams.empty();
-  learn_outside(*seen, tracer.footprint().outside(), trace);
+  learn_outside(*seen, outside, trace);
   learn_for_family(*seen, tracer, *monitor);
   if (seen->needs_tape) {
     // Whoever hooks such a result does so from the first call on, and is found out in time.

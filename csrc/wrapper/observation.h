@@ -114,7 +114,7 @@ class InputState {
 /// What stands against capturing a call that has just run on `tensors`, beside the trace's own
 /// objection. Both an observation and a capture must pass this.
 std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
-                            Tracer& tracer);
+                            const Trace& trace, const Outside& outside);
 
 /// Whether a result leaves a backward pass to the caller.
 bool needs_tape(at::TensorList result, const Trace& trace);

@@ -81,6 +81,9 @@ void Recorder::begin(CaptureTurn turn) {
   settings.stream_priority = current_options().default_stream_priority;
   settings.for_overlap = settings_.for_overlap;
   settings.spare_bytes = settings_.spare_bytes;
+  // The default, those that the family has used, and one more, by which a surprise is noticed.
+  if (seen_.presumed || settings_.on_backward_node)
+    settings.generators = seen_.generators.size() + 2;
   settings.before_launch = [this] {
     Copies copies;
     std::ranges::copy(call_.refills, std::back_inserter(copies));

@@ -13,8 +13,9 @@ namespace cudagraph_ext::detail {
 std::optional<Reason> Recorder::inspect(const InputState& before) {
   if (auto reason = objection()) return reason;
   if (!state_holds()) return changed_state(*seen_.watch);
-  if (auto reason = audit(call_, staged_, before, tracer())) return reason;
-  if (!tracer().footprint().outside().holds()) {
+  const Outside outside = tracer().footprint().outside();
+  if (auto reason = audit(call_, staged_, before, tracer().trace(), outside)) return reason;
+  if (!outside.holds()) {
     return because("changes the storage or requires_grad of a tensor that it holds",
                    "Change it outside the call.");
   }
@@ -68,6 +69,10 @@ void Recorder::plan() {
   Tensors tensors = call_.result_tensors(*seen_.watch);
   const size_t result_count = tensors.size();
   if (seen_.presumed && !is_as_presumed(tensors)) once_ = true;
+  // New code may keep a tensor, and only those of a capture that is left can be moved out.
+  if (seen_.presumed && monitor_->found_new_code() && !seen_.needs_tape && may_leave()) {
+    throw Refusal{};
+  }
   gradients_.settle(tracer().footprint(),
                     tracer().trace().ran_backward || seen_.watch->reads_gradients(), tensors);
   for (const at::Tensor& tensor : tensors) {

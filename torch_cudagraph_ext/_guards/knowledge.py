@@ -101,7 +101,8 @@ class Knowledge:
         self.globals: dict[int, tuple[Namespace, frozenset[str]]] = {}
         self.wide_types: frozenset[type] = frozenset()
         """Types that were given to code which computes names, so that all attributes count."""
-        self._wide_code: set[int] = set()
+        self.narrow_code: set[int] = set()
+        """The ids of the code that is known to compute no such names."""
         self.compiled = False
         self.compares_objects = False
         self.matches_classes = False
@@ -161,8 +162,8 @@ class Knowledge:
         names = self.names.copy()
         namespaces = dict(self.globals)
         for code, scope in fresh.values():
-            if "" in bytecode.read(code).computed_prefixes:
-                self._wide_code.add(id(code))
+            if "" not in bytecode.read(code).computed_prefixes:
+                self.narrow_code.add(id(code))
             if code.co_filename.startswith((authors.OWN_FOLDER, "<frozen importlib")):
                 continue
             text = bytecode.read(code)
@@ -191,7 +192,7 @@ class Knowledge:
 
     def _widen(self, found: Iterable[tuple[int, type]]) -> bool:
         """Return whether any of the types that code with computed names was given is new."""
-        wide = self.wide_types.union(cls for code, cls in found if code in self._wide_code)
+        wide = self.wide_types.union(cls for code, cls in found if code not in self.narrow_code)
         grown = len(wide) > len(self.wide_types)
         self.wide_types = wide
         return grown

@@ -48,6 +48,7 @@ PythonMonitor::PythonMonitor(py::handle info, Purpose purpose)
   if (judges_) {
     known_uncompiled_ = info.attr("knowledge").attr("is_uncompiled")().cast<bool>();
     only_rank_ = owned_name("_guards.objections", "is_only_rank")().cast<bool>();
+    found->narrow_code = info.attr("knowledge").attr("narrow_code");
     found->token = info.attr("knowledge").attr("begin")();
   }
   found_ = std::move(found);
@@ -188,6 +189,10 @@ void PythonMonitor::on_call(PyFrameObject* frame) {
   const auto [known, fresh] = roles_.try_emplace(code, Role::None);
   if (fresh) {
     known->second = role_of(code);
+    if (known->second == Role::ComputesNames &&
+        (!judges_ || found_->narrow_code.contains(address(code)))) {
+      known->second = Role::None;
+    }
     found_->code.append(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
                                        attribute(frame, "f_globals")));
   }

@@ -91,6 +91,7 @@ class PythonMonitor : public EffectMonitor {
     py::capsule self;
     py::list code;
     py::list wide_types;
+    py::set narrow_code;
     py::dict children;
     py::list named;        ///< Keeps the keys of `names_` from being reused.
     py::set in_operators;  ///< The user's code that an operator called.
