@@ -32,6 +32,7 @@ def _measure(flags: argparse.Namespace) -> Record:
         "guards": fallbacks.guards,
         "capture": capture_time.capture,
         "member": families.member,
+        "moving": families.moving,
         "members": families.members,
         "lengths": families.lengths,
     }

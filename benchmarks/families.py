@@ -1,6 +1,7 @@
 """Jobs that measure what one more shape costs, in time and in memory."""
 
 import random
+from collections import Counter
 from functools import partial
 from statistics import median
 
@@ -30,15 +31,30 @@ def member(row: Row) -> None:
             arguments = sentences([length, 8])
             time_call(fast, arguments)
             eager.append(median(time_calls(model, [arguments], 3)))
-            capturing.append(time_call(fast, arguments)[1])
+            capturing.append(max(time_calls(fast, [arguments], 2)))  # The second or the third.
     row.record(
         figures={
             "ms eager": median(eager) * 1e3,
             "ms capturing": median(capturing) * 1e3,
             "capturing / eager": median(a / b for a, b in zip(capturing, eager, strict=True)),
         },
-        checks={"each captured in its second call": len(cg.graphs(fast)) == 1 + len(lengths)},
+        checks={"each captured": len(cg.graphs(fast)) == 1 + len(lengths)},
     )
+
+
+def moving(row: Row) -> None:
+    """The same encoder, whose traffic twice moves on to a hundred new shapes."""
+    torch.set_float32_matmul_precision("high")
+    fast, figures = cg.graphed(minilm()), {}
+    with row.alone():
+        for batch in (1, 2, 3):
+            eager_calls = Counter[int]()
+            for length in random.Random(0).sample([*range(10, 110)] * 12, 1200):
+                before = cg.explain(fast).replays
+                time_call(fast, sentences([length] * batch))
+                eager_calls[length] += cg.explain(fast).replays == before
+            figures[f"most eager calls of a shape, period {batch}"] = max(eager_calls.values())
+    row.record(figures=figures)
 
 
 def members(row: Row) -> None:

@@ -7,6 +7,7 @@ a folder is named. The text is that of `help()`, by the Python Software Foundati
 """
 
 import argparse
+import builtins
 import os
 import re
 import sys
@@ -26,9 +27,10 @@ MODEL = os.environ.get("CUDAGRAPH_EXT_MINILM") or "sentence-transformers/all-Min
 
 
 def read_sentences() -> list[str]:
-    text = " ".join(" ".join(topics.values()).split())
-    found = re.findall(r"(?<=\. )[A-Z][^.*=|]{20,300}\.(?= )", text)
-    return list(dict.fromkeys(found))
+    docstrings = [it.__doc__ or "" for module in (builtins, os, re) for it in vars(module).values()]
+    text = " ".join(" ".join([*topics.values(), *docstrings]).split())
+    found = re.split(r"(?<=[.:;]) (?=[A-Z\"])", text)
+    return list(dict.fromkeys(it for it in found if 20 <= len(it) <= 400))
 
 
 def timed(work: Callable[[], numpy.ndarray]) -> tuple[numpy.ndarray, float]:

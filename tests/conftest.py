@@ -71,3 +71,13 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def walks(monkeypatch):
+    """Gets an item for each walk over Python state."""
+    from torch_cudagraph_ext._guards.state import State
+
+    made, walk = [], State.__init__
+    monkeypatch.setattr(State, "__init__", lambda *it: (made.append(1), walk(*it))[1])
+    return made

@@ -8,6 +8,9 @@ namespace {
 
 /// Tries at a graph that need no credit, unless `max_graphs` asks for more graphs than that.
 constexpr int64_t kAllowance = 32;
+/// A signature that comes again after its warm-up is a better bet, and each such call opens one
+/// more allowance to it.
+constexpr int64_t kAllowanceParts = 4;
 /// Beyond what replays have saved, captures may take this part of the eager time.
 constexpr int64_t kEagerShare = 20;
 constexpr int64_t kReplayHostTime = 10'000;
@@ -46,17 +49,22 @@ int64_t calls_between_looks(int64_t fallback_calls) {
   return std::min(fallback_calls / kCallsPerRest, kLongestRest);
 }
 
-bool is_within_allowance(const PolicyState& state) {
-  return state.callable.attempts <= std::max(kAllowance, state.limits.max_graphs.value_or(0));
+/// `calls` are those that the signature has made without a graph, before this one.
+bool is_within_allowance(const PolicyState& state, int64_t calls) {
+  const int64_t parts = std::clamp<int64_t>(calls - state.limits.warmup + 1, 1, kAllowanceParts);
+  return state.callable.attempts <
+         std::max(parts * kAllowance, state.limits.max_graphs.value_or(0));
 }
 
-/// Nobody knows what a try will cost, so one may overdraw the credit.
-bool affords_attempt(const PolicyState& state) {
-  return is_within_allowance(state) || state.callable.credit >= 0;
+/// Answers with the try if it can be afforded, and notes how it is paid for. Nobody knows what it
+/// will cost, so one may overdraw the credit.
+Action attempt(PolicyState& state, Action action, bool is_free) {
+  state.callable.on_credit = !is_free;
+  return is_free || state.callable.credit >= 0 ? action : Action::RunEagerly;
 }
 
 void count_attempt(PolicyState& state) {
-  state.callable.attempts += state.signature && state.signature->early ? 0 : 1;
+  state.callable.attempts += state.callable.on_credit ? 0 : 1;
   if (!state.signature) return;
   ++state.signature->idle_observations;
   state.signature->debt += kObservationDebt;
@@ -82,8 +90,8 @@ Action without_a_place(PolicyState& state) {
                           : !state.group.captured && state.group.candidates == 0 &&
                                 streak >= kProbeStreak &&
                                 streak < kProbeStreak + static_cast<int>(kProbes);
-  return probes && !state.limits.strict && affords_attempt(state) ? Action::Observe
-                                                                  : warm_up(state);
+  if (!probes || state.limits.strict) return warm_up(state);
+  return attempt(state, Action::Observe, is_within_allowance(state, 0));
 }
 
 Action on(PolicyState& state, const event::Uncached& call) {
@@ -98,7 +106,7 @@ Action on(PolicyState& state, const event::Uncached& call) {
     return Action::RunSegments;
   }
   state.callable.signatures_met += novel ? 1 : 0;
-  if (!limits.may_capture || !affords_attempt(state)) return Action::RunEagerly;
+  if (!limits.may_capture) return Action::RunEagerly;
   // Among far more signatures than there are places, some come twice by mere chance.
   const bool crowded =
       limits.max_graphs && state.callable.signatures_met > std::max(kCrowd, 2 * *limits.max_graphs);
@@ -130,7 +138,8 @@ std::optional<Action> under_fallback(PolicyState& state, const event::Missed& ca
   }
   const bool due = signature.fallback_calls > signature.calls_until_retry;
   const bool hopeful = call.guards_changed.value_or(false) && signature.debt < kMaxDebt / 2;
-  if ((!due && !hopeful) || !affords_attempt(state)) return Action::FallBack;
+  const bool affordable = is_within_allowance(state, 0) || state.callable.credit >= 0;
+  if ((!due && !hopeful) || !affordable) return Action::FallBack;
   signature.fallback = FallbackKind::None;
   signature.idle_observations = std::min(signature.idle_observations, kMaxIdleObservations - 2);
   signature.debt = std::min(signature.debt, kMaxDebt - 2 * kObservationDebt);
@@ -146,23 +155,25 @@ Action on(PolicyState& state, const event::Missed& call) {
   if (!state.limits.may_capture) return Action::RunEagerly;
   if (call.observation == Observation::TapeUnfit) return Action::ExplainTape;
   if (call.observation == Observation::Capturable) {
-    const bool may =
-        call.busy_pairs == 0 || (call.busy_pairs < kMaxPairs && affords_attempt(state));
-    return may ? Action::Capture : Action::RunEagerly;
+    const bool is_free = is_within_allowance(state, signature.eager_calls);
+    const Action action = attempt(state, Action::Capture, is_free);
+    // An observation is not left unused for want of credit.
+    if (call.busy_pairs == 0) return Action::Capture;
+    return call.busy_pairs < kMaxPairs ? action : Action::RunEagerly;
   }
   const int64_t earlier = signature.eager_calls++;
+  const bool is_free = is_within_allowance(state, earlier);
   const int factor = state.group.states_return ? kReturningStatesFactor : 1;
   const bool indebted = signature.debt >= kMaxDebt * factor;
   const bool weary = indebted || signature.idle_observations >= kMaxIdleObservations * factor;
   if (call.observation == Observation::Precedent && !weary) {
     if (signature.captured || earlier >= state.limits.warmup) {
-      return affords_attempt(state) ? Action::Capture : Action::RunEagerly;
+      return attempt(state, Action::Capture, is_free);
     }
     // Of the default warm-up, the second call is there only to be observed. But many a shape that
     // comes twice never comes again, so the allowance is not spent on that.
-    signature.early =
-        state.limits.warmup == Limits().warmup && earlier > 0 && state.callable.credit >= 0;
-    return signature.early ? Action::Capture : Action::RunEagerly;
+    const bool early = state.limits.warmup == Limits().warmup && earlier > 0;
+    return early ? attempt(state, Action::Capture, false) : Action::RunEagerly;
   }
   if (earlier + 1 < state.limits.warmup) return warm_up(state);
   if (weary) {
@@ -170,9 +181,8 @@ Action on(PolicyState& state, const event::Missed& call) {
     return waits ? Action::RunEagerly : Action::GiveUp;
   }
   const bool enough = awaits_first_member(state) && state.group.candidates >= kCandidates;
-  if ((enough && earlier < state.limits.warmup) || !affords_attempt(state))
-    return Action::RunEagerly;
-  return earlier > 0 ? Action::Observe : Action::ObserveFirst;
+  if (enough && earlier < state.limits.warmup) return Action::RunEagerly;
+  return attempt(state, earlier > 0 ? Action::Observe : Action::ObserveFirst, is_free);
 }
 
 Action on(PolicyState& state, const event::Observed& call) {
@@ -225,10 +235,9 @@ Action on(PolicyState& state, const event::Took& call) {
   int64_t& eager_time = state.group.eager_time;
   const int64_t bound = call.work == Work::Capture ? call.time / 2 : call.time;
   eager_time = eager_time == 0 ? bound : std::min(eager_time, bound);
-  const bool early = state.signature && std::exchange(state.signature->early, false);
   if (call.work == Work::Eager) {
     state.callable.credit += call.time / kEagerShare;
-  } else if (early || !is_within_allowance(state)) {
+  } else if (state.callable.on_credit) {
     state.callable.credit -= call.time - eager_time;
   }
   return Action::None;

@@ -30,8 +30,9 @@ struct CallableHistory {
   bool too_small = false;
   int64_t rests_until = 0;   ///< Its parent leaves it alone until then.
   int64_t next_listing = 0;  ///< Of its own segments.
-  /// Tries at a new graph. The first few are free, and the rest need `credit`.
+  /// Tries at a new graph that were free. The rest need `credit`.
   int64_t attempts = 0;
+  bool on_credit = false;  ///< The latest try is not a free one.
   /// What replays have saved, and a share of the eager time, less what those tries have cost.
   int64_t credit = 0;
 };
@@ -55,7 +56,6 @@ struct SignatureHistory {
   int debt = 0;
   int waits = 0;  ///< Calls in which it has waited for a state to come back.
   bool captured = false;
-  bool early = false;  ///< It is being captured before the end of its warm-up, on credit alone.
 
   FallbackKind fallback = FallbackKind::None;
   bool guarded = false;  ///< Guards tell when the cause of the fallback may have gone.

@@ -19,12 +19,13 @@ class Traffic {
   explicit Traffic(int64_t capture_time = 5 * kEager / 2) : capture_time_(capture_time) {}
 
   int64_t time = 0;
+  int64_t most_uses = 0;
   int observations = 0;
 
   /// Returns whether the call was replayed.
   bool call(uint32_t shape) {
     Member& member = members_[shape];
-    ++member.uses;
+    most_uses = std::max<int64_t>(most_uses, ++member.uses);
     if (member.captured) {
       time += kReplay;
       send(member, event::Replayed{kReplay});
@@ -83,10 +84,13 @@ class Traffic {
   std::map<uint32_t, Member> members_;
 };
 
-TEST(Budget, AMemberIsCapturedInItsSecondCallWithNoObservation) {
+TEST(Budget, AMemberIsCapturedInItsThirdCallOrOnCreditInItsSecond) {
   Traffic traffic;
   for (const bool replayed : {false, false, true}) EXPECT_EQ(traffic.call(0), replayed);
   for (const bool replayed : {false, true}) EXPECT_EQ(traffic.call(1), replayed);
+  for (const bool replayed : {false, false, true}) EXPECT_EQ(traffic.call(2), replayed);
+  for (int i = 0; i < 10; ++i) traffic.call(0);
+  for (const bool replayed : {false, true}) EXPECT_EQ(traffic.call(3), replayed);
   EXPECT_EQ(traffic.observations, 1);
 }
 
@@ -101,7 +105,8 @@ TEST(Budget, NoTrafficCostsMoreThanTheAllowanceAndATwentiethOfEager) {
     for (int64_t calls = 1; calls <= 4000; ++calls) {
       if (calls % burst == 0) shape = dice.below(shapes);
       traffic.call(shape);
-      ASSERT_LE(traffic.time, calls * kEager * 21 / 20 + 40 * capture_time) << seed;
+      const int64_t allowance = 32 * std::clamp<int64_t>(traffic.most_uses - 2, 1, 4) + 8;
+      ASSERT_LE(traffic.time, calls * kEager * 21 / 20 + allowance * capture_time) << seed;
     }
   }
 }
@@ -113,7 +118,7 @@ TEST(Budget, ThreeHundredShapesThatComeEightTimesPayForTheirGraphs) {
   Traffic traffic;
   for (const uint32_t shape : order) traffic.call(shape);
   EXPECT_LT(traffic.time * 13, 2400 * kEager * 10);
-  EXPECT_LT(traffic.observations, 16);
+  EXPECT_LT(traffic.observations, 32);
   EXPECT_GT(std::ranges::count_if(order, [&](uint32_t it) { return traffic.call(it); }), 2390);
 }
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from programs import DEVICE, WIDTH, convnet, mlp, randn, tiny_bert, tiny_llama
+from programs import DEVICE, WIDTH, batches, convnet, mlp, randn, tiny_bert, tiny_llama
 from torch import nn
 from torchscript import reloaded
 from training_programs import loss_of, sgd, whole_step
@@ -58,7 +58,7 @@ def test_a_size_above_the_last_runs_unpadded():
     )
     assert_padded(fast, 2)
     with torch.no_grad():
-        for x in randn(4, 17, WIDTH):
+        for x in batches(rows=17):
             assert torch.equal(fast(x), model(x))
     assert len(cg.graphs(fast)) == 3
 
@@ -189,8 +189,8 @@ def test_a_language_model_trains_with_labels_that_are_padded_with_their_own_valu
             return loss.detach()
 
         step = wrap(step) if wraps_step else step
-        batches = [torch.randint(64, (2, length), device=DEVICE) for length in sizes(9, 32)]
-        return torch.stack([step(it, it.clone()) for it in batches]), step if wraps_step else model
+        tokens = [torch.randint(64, (2, length), device=DEVICE) for length in sizes(9, 32)]
+        return torch.stack([step(it, it.clone()) for it in tokens]), step if wraps_step else model
 
     found, fast = losses(lambda target: cg.graphed(target, pad=pad))
     assert_close(found, losses(lambda target: target)[0])

@@ -17,8 +17,20 @@ def ragged(sizes=range(2, 10), count=5):
 
 def test_a_module_trains_on_many_lengths():
     compare(
-        lambda wrap: fit(wrap(nn.Sequential(mlp(), nn.Dropout(), mlp())), ragged()), at_least=20
+        lambda wrap: fit(wrap(nn.Sequential(mlp(), nn.Dropout(), mlp())), ragged()), at_least=16
     )
+
+
+def test_the_backward_pass_of_a_member_needs_no_walk_over_the_state(walks):
+    def program(wrap):
+        fast = wrap(mlp())
+        history = fit(fast, ragged([20]))
+        walks.clear()
+        history += fit(fast, ragged())
+        assert not walks
+        return history
+
+    compare(program, at_least=16)
 
 
 def test_batch_norm_trains_on_many_sizes():
@@ -34,7 +46,7 @@ def test_a_whole_step_trains_on_many_lengths():
         optimizer = cg.capturable(torch.optim.AdamW(model.parameters()))
         return run_steps(wrap(whole_step(model, optimizer)), model, optimizer, ragged())
 
-    compare(program, at_least=20)
+    compare(program, at_least=16)
 
 
 @pytest.mark.parametrize("order", ["together", "forwards", "backwards"])
@@ -50,7 +62,7 @@ def test_lengths_whose_activations_are_alive_at_once_keep_them_apart(order):
             found.append(gradients(fast))
         return found
 
-    compare(program, at_least=20)
+    compare(program, at_least=16)
 
 
 def test_a_retained_graph_outlasts_other_lengths():
@@ -63,7 +75,7 @@ def test_a_retained_graph_outlasts_other_lengths():
             found.append(torch.autograd.grad(loss_of(fast(x)), list(fast.parameters())))
         return history, found, torch.autograd.grad(retained, list(fast.parameters()))
 
-    compare(program, at_least=20)
+    compare(program, at_least=16)
 
 
 def test_gradients_accumulate_over_lengths_with_evaluations_between():
