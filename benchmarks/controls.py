@@ -1,4 +1,4 @@
-"""Measures node controls, statistics, fallbacks, guards and captures. Writes controls.json."""
+"""Measures node controls, statistics, fallbacks, captures and families. Writes controls.json."""
 
 import argparse
 import sys

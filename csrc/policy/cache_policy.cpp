@@ -10,10 +10,12 @@ namespace {
 constexpr int64_t kAllowance = 32;
 /// A signature that comes again after its warm-up is a better bet, and each such call opens one
 /// more allowance to it.
-constexpr int64_t kAllowanceParts = 4;
+constexpr int64_t kAllowanceParts = 6;
 /// Beyond what replays have saved, captures may take this part of the eager time.
 constexpr int64_t kEagerShare = 20;
 constexpr int64_t kReplayHostTime = 10'000;
+/// An estimate follows a median in steps of this part of itself.
+constexpr int64_t kMedianSteps = 32;
 constexpr int kMaxIdleObservations = 4;
 /// A model whose states come back, as adapters do, may have this many times as many.
 constexpr int kReturningStatesFactor = 8;
@@ -234,7 +236,13 @@ Action on(PolicyState& state, const event::Took& call) {
   using Work = event::Took::Work;
   int64_t& eager_time = state.group.eager_time;
   const int64_t bound = call.work == Work::Capture ? call.time / 2 : call.time;
-  eager_time = eager_time == 0 ? bound : std::min(eager_time, bound);
+  // Only a plain repeat may raise it: a first call makes plans for its shape, and we slow others.
+  const bool typical = call.work == Work::Eager && state.signature && state.group.captured;
+  if (eager_time == 0 || 3 * bound < 2 * eager_time) {
+    eager_time = bound;
+  } else if (typical || (call.work == Work::Eager && bound < eager_time)) {
+    eager_time += (bound < eager_time ? -eager_time : eager_time) / kMedianSteps;
+  }
   if (call.work == Work::Eager) {
     state.callable.credit += call.time / kEagerShare;
   } else if (state.callable.on_credit) {

@@ -44,7 +44,7 @@ struct ShapeGroupHistory {
   int candidates = 0;  ///< Observations that were fit for capture.
   bool captured = false;
   bool states_return = false;  ///< The model has come back to a state that it had left.
-  /// The least, as a shape's first call also makes plans for it. Zero until it is known.
+  /// The median, or less. Zero until it is known.
   int64_t eager_time = 0;
 };
 

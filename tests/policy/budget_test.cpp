@@ -94,6 +94,16 @@ TEST(Budget, AMemberIsCapturedInItsThirdCallOrOnCreditInItsSecond) {
   EXPECT_EQ(traffic.observations, 1);
 }
 
+TEST(Budget, TheEagerTimeFollowsPlainRepeatsAndNeitherFirstCallsNorOutliers) {
+  PolicyState state{.group = {.captured = true}};
+  const auto took = [&](int64_t time) { state = next(state, event::Took{.time = time}).state; };
+  for (const int64_t time : {10 * kEager, kEager, 20 * kEager, 20 * kEager}) took(time);
+  EXPECT_EQ(state.group.eager_time, kEager);
+  state.signature.emplace();
+  for (int i = 1; i <= 100; ++i) took(i % 10 == 0 ? 100 * kEager : 2 * kEager);
+  EXPECT_NEAR(state.group.eager_time, 2 * kEager, kEager / 5);
+}
+
 TEST(Budget, NoTrafficCostsMoreThanTheAllowanceAndATwentiethOfEager) {
   for (uint32_t seed = 0; seed < 100; ++seed) {
     Dice dice(seed);
@@ -105,7 +115,7 @@ TEST(Budget, NoTrafficCostsMoreThanTheAllowanceAndATwentiethOfEager) {
     for (int64_t calls = 1; calls <= 4000; ++calls) {
       if (calls % burst == 0) shape = dice.below(shapes);
       traffic.call(shape);
-      const int64_t allowance = 32 * std::clamp<int64_t>(traffic.most_uses - 2, 1, 4) + 8;
+      const int64_t allowance = 32 * std::clamp<int64_t>(traffic.most_uses - 2, 1, 6) + 8;
       ASSERT_LE(traffic.time, calls * kEager * 21 / 20 + allowance * capture_time) << seed;
     }
   }

@@ -1,4 +1,4 @@
-"""A pickled wrapper opens in every later release. For TorchScript files, see test_script.py.
+"""A pickled wrapper opens in every later release. TorchScript files have their own tests.
 
 data/wrapped_v1.pt is `torch.save(cg.graphed(network(), **OPTIONS), path)` in format 1, and
 wrapped_v2.pt the same with OPTIONS_2. They stand for the files that users have, so they are never
