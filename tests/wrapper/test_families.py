@@ -1,11 +1,24 @@
 """Many shapes of one call share what does not depend on the shape, and each has eager's bits."""
 
 import functools
+import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from programs import DEVICE, WIDTH, TwoBlocks, batches, compare, convnet, mlp, randn, tiny_bert
+from programs import (
+    DEVICE,
+    WIDTH,
+    TwoBlocks,
+    batches,
+    compare,
+    convnet,
+    mlp,
+    randn,
+    run_in_fresh_process,
+    tiny_bert,
+)
 from torch import nn
 
 import torch_cudagraph_ext as cg
@@ -114,6 +127,7 @@ class Surprising(TwoBlocks):
     def __init__(self, surprise):
         super().__init__()
         self.surprise, self.scale, self.count, self.kept = surprise, 2.0, 0, []
+        self.generator = torch.Generator(DEVICE).manual_seed(1)
         self.total = torch.zeros(WIDTH, device=DEVICE)
 
     def between(self, hidden):
@@ -137,6 +151,8 @@ SURPRISES = {
     "a buffer's change": lambda model, hidden: hidden + model.total.add_(hidden[0]),
     "random numbers": lambda model, hidden: hidden + torch.rand_like(hidden),
     "Python's random numbers": lambda model, hidden: hidden + random.random(),
+    "its own generator": lambda model, hidden: hidden.clone().normal_(generator=model.generator),
+    "a constant": lambda model, hidden: hidden * torch.tensor([len(hidden)], device=DEVICE),
     "a counter": counts,
     "a kept tensor": keeps,
 }
@@ -158,13 +174,67 @@ def test_a_member_that_does_what_no_other_did_is_right_and_spares_the_others(sur
     compare(program, replayed="somehow")
 
 
+@pytest.mark.parametrize("use", ["changes", "returns", "views"])
+def test_a_member_may_be_the_first_to_do_something_with_its_input(use):
+    uses = {"changes": lambda x: x.mul_(2) + 1, "returns": lambda x: x, "views": lambda x: x[1:]}
+
+    def program(wrap):
+        model, found = mlp(), []
+        fast = wrap(lambda x: (model(x), uses[use](x) if len(x) > 5 else None))
+        established(fast)
+        for x in batches(8, rows=7):
+            results = fast(x)
+            found.append((results, x.add_(1), results[1] is x))
+        return found
+
+    compare(program, at_least=6)
+
+
+def test_a_toggle_holds_for_members_that_come_later():
+    def program(wrap):
+        model = mlp()
+        fast = wrap(lambda x: model(x).neg_() if wrap.graphing else model(x), name="members")
+        if wrap.graphing:
+            torch.ops.cudagraph_ext.set_enabled("members", False, op="aten::neg_")
+        return rounds(fast, range(2, 8), 24)
+
+    compare(program, at_least=100)
+
+
+def test_threads_share_a_family():
+    def program(wrap):
+        fast = wrap(mlp())
+        inputs = [[randn(rows, WIDTH) for rows in [*range(2, 14)] * 20] for _ in range(4)]
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(torch.no_grad()(lambda xs: [fast(x) for x in xs]), inputs))
+
+    compare(program, at_least=400)
+
+
+@torch.no_grad()
+def fork_and_exit_with_work_on_another_thread():
+    left, right = mlp(), mlp()
+    fast = cg.graphed(lambda x: left(x) + right(x))
+    rounds(fast, range(2, 30), 19)
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    rounds(fast, range(2, 30), 1)
+    assert len(cg.graphs(fast)) == 28
+
+
+@pytest.mark.gpu
+def test_work_on_another_thread_hinders_neither_a_fork_nor_the_exit():
+    run_in_fresh_process(fork_and_exit_with_work_on_another_thread)
+
+
 def test_a_member_that_raises_spares_the_others():
     def program(wrap):
-        model, fails = mlp(), torch.zeros(1)
+        model = mlp()
 
         def call(x):
             hidden = model(x)
-            if len(x) == 7 and fails.numel() > 0:
+            if len(x) == 7:
                 raise KeyError(hidden)
             return hidden
 

@@ -206,6 +206,21 @@ TEST_F(Deploy, StateThatContainsItselfIsAnObjection) {
   list.clear();
 }
 
+TEST_F(Deploy, AFunctionIsPaddedByTheNumberOfItsArgument) {
+  const auto compute = [](const std::vector<at::Tensor>& in) -> std::vector<at::Tensor> {
+    return {at::tanh(in[0]).add(1)};
+  };
+  GraphedOptions options;
+  options.pad = {{.arguments = {{.position = 0}}, .dim = 0}};
+  const GraphedFunction function(compute, options);
+  for (int64_t rows = 49; rows <= 64; ++rows) {
+    const at::Tensor x = input(rows);
+    EXPECT_TRUE(at::equal(function({x})[0], compute({x})[0]));
+  }
+  function.settle();
+  EXPECT_EQ(function.graphs().size(), test_device().is_cuda() ? 1 : 0) << function.explain().str();
+}
+
 TEST_F(Deploy, AFunctionReturnsFreshResults) {
   const at::Tensor weight = input(16);
   const auto compute = [&](const std::vector<at::Tensor>& in) -> std::vector<at::Tensor> {

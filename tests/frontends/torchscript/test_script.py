@@ -10,7 +10,7 @@ import torchscript
 from programs import DEVICE, ON_GPU, WIDTH, assert_same_bits, batches, convnet, mlp, randn
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torchscript import reloaded
+from torchscript import reloaded, saved_options
 
 import torch_cudagraph_ext as cg
 
@@ -18,10 +18,6 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 # Enough calls to settle the executor and capture.
 SETTLE = 8
-
-
-def saved_options(module):
-    return module._cudagraph_ext.__getstate__()[0]
 
 
 def untyped(value):

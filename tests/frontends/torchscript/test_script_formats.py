@@ -7,7 +7,7 @@ import pytest
 import torch
 import torchscript
 from programs import DEVICE, mlp
-from torchscript import reloaded
+from torchscript import reloaded, saved_options
 
 import torch_cudagraph_ext as cg
 
@@ -24,10 +24,6 @@ VERSION_2_FIELDS = (
     "dim=0 size=4 size=64 arguments=1 argument=input position=0 value=-1.5 "
     "dim=1 arguments=1 position=0 value=0"
 ).split()
-
-
-def saved_options(module):
-    return module._cudagraph_ext.__getstate__()[0]
 
 
 def test_every_option_survives_a_file():

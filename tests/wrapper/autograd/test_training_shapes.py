@@ -1,12 +1,13 @@
 """Training on many shapes, or in many states, has eager's bits and holds little memory."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from programs import DEVICE, WIDTH, compare, convnet, mlp, randn, reserved
 from torch import nn
-from training_programs import fit, gradients, loss_of, run_steps, sgd, whole_step
+from training_programs import Calls, fit, gradients, loss_of, run_steps, sgd, train, whole_step
 
 import torch_cudagraph_ext as cg
 
@@ -92,6 +93,59 @@ def test_gradients_accumulate_over_lengths_with_evaluations_between():
         return found
 
     compare(program, at_least=40)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * 3 * context.saved_tensors[0] ** 2
+
+
+def test_a_backward_function_of_the_users_trains_on_many_lengths():
+    def program(wrap):
+        model = Calls(lambda self, x: self.last(Cube.apply(self.first(x))), first=mlp(), last=mlp())
+        return fit(wrap(model), ragged(count=10))
+
+    compare(program, at_least=40)
+
+
+def test_autocast_trains_on_many_lengths():
+    def program(wrap):
+        fast = wrap(mlp())
+        return train(fast, torch.autocast(DEVICE)(lambda x: loss_of(fast(x) + fast(-x))), ragged())
+
+    compare(program, at_least=16)
+
+
+def test_a_second_derivative_is_right_among_many_lengths():
+    def program(wrap):
+        fast = wrap(mlp())
+        history = fit(fast, ragged())
+        for x in ragged(count=2):
+            (slope,) = torch.autograd.grad(loss_of(fast(x)), fast[0].weight, create_graph=True)
+            history.append(torch.autograd.grad(loss_of(slope), fast[2].weight))
+        return history + fit(fast, ragged())
+
+    compare(program, replayed="somehow", at_least=16)
+
+
+def test_threads_train_on_many_lengths_at_once():
+    def program(wrap):
+        fast = wrap(mlp())
+        weights = list(fast.parameters())
+
+        def work(inputs):
+            return [torch.autograd.grad(loss_of(fast(x)), weights) for x in inputs]
+
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(work, [ragged(count=15) for _ in range(3)]))
+
+    compare(program, at_least=60)
 
 
 def held_for(lengths, wraps_step):
