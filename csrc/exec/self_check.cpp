@@ -12,6 +12,7 @@
 
 #include "../capture/capture.h"
 #include "../compat/versions.h"
+#include "../driver/environment.h"
 #include "../trace/tracer.h"
 #include "launcher.h"
 

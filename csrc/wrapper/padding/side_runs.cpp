@@ -142,7 +142,7 @@ class SideRun {
   SkippingPause pause_;
   c10::cuda::CUDAGuard device_;
   Rollback rollback_;
-  std::shared_ptr<const Toggles> toggles_;
+  std::shared_ptr<const std::vector<Toggle>> toggles_;
 };
 
 /// The inputs with no autograd history, so that a run on them cannot reach or change the caller's.
