@@ -12,7 +12,7 @@ constexpr int64_t kAllowance = 32;
 /// more allowance to it.
 constexpr int64_t kAllowanceParts = 6;
 /// Beyond what replays have saved, captures may take this part of the eager time.
-constexpr int64_t kEagerShare = 20;
+constexpr int64_t kEagerShare = 40;
 constexpr int64_t kReplayHostTime = 10'000;
 /// An estimate follows a median in steps of this part of itself.
 constexpr int64_t kMedianSteps = 32;

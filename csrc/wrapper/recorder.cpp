@@ -63,6 +63,7 @@ CaptureOutcome Recorder::run(CaptureTurn turn) {
     // where nobody can tell.
     if (may_repeat() || !leave()) return repeat(refusal.reason);
     if (c10::GradMode::is_enabled()) settings_.pool->keep_stream();
+    if (!backward_) return_real_inputs();
     return RanEagerly{refusal.reason};
   }
   return conclude();
@@ -167,6 +168,23 @@ bool Recorder::leave() {
   inputs_.bump_versions(call_.inputs);
   inputs_.join(staged_, call_.inputs);
   return true;
+}
+
+/// A call that returns an input has returned its stand-in, which is another object.
+void Recorder::return_real_inputs() {
+  const auto real_of = [&](const at::Tensor& tensor) {
+    const auto* at = std::ranges::find_if(staged_, [&](auto& it) { return it.is_same(tensor); });
+    return at == staged_.end() ? tensor : call_.inputs[at - staged_.begin()];
+  };
+  const auto is_real = [&](const at::Tensor& tensor) { return real_of(tensor).is_same(tensor); };
+  try {
+    if (std::ranges::all_of(call_.result_tensors(*seen_.watch), is_real)) return;
+  } catch (const Refusal&) {
+    return;  // Such a result cannot be rebuilt. A stand-in in it shares the input's memory.
+  }
+  Result result = call_.take_result(*seen_.watch);
+  std::ranges::transform(result.tensors, result.tensors.begin(), real_of);
+  call_.set_result(*result.shape, result.tensors);
 }
 
 /// Nothing that was recorded has run. Leaves all as it was before the call.

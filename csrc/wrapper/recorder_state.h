@@ -37,6 +37,7 @@ class Recorder {
   bool may_repeat();
   bool is_capture_fault(const std::exception& error);
   bool leave();
+  void return_real_inputs();
   void discard();
   void end_unfinished();
   CaptureOutcome repeat(std::optional<Reason> reason);

@@ -104,7 +104,7 @@ TEST(Budget, TheEagerTimeFollowsPlainRepeatsAndNeitherFirstCallsNorOutliers) {
   EXPECT_NEAR(state.group.eager_time, 2 * kEager, kEager / 5);
 }
 
-TEST(Budget, NoTrafficCostsMoreThanTheAllowanceAndATwentiethOfEager) {
+TEST(Budget, NoTrafficCostsMoreThanTheAllowanceAndAFortiethOfEager) {
   for (uint32_t seed = 0; seed < 100; ++seed) {
     Dice dice(seed);
     const int64_t capture_time = kEager * (2 + dice.below(20));
@@ -116,7 +116,7 @@ TEST(Budget, NoTrafficCostsMoreThanTheAllowanceAndATwentiethOfEager) {
       if (calls % burst == 0) shape = dice.below(shapes);
       traffic.call(shape);
       const int64_t allowance = 32 * std::clamp<int64_t>(traffic.most_uses - 2, 1, 6) + 8;
-      ASSERT_LE(traffic.time, calls * kEager * 21 / 20 + allowance * capture_time) << seed;
+      ASSERT_LE(traffic.time, calls * kEager * 41 / 40 + allowance * capture_time) << seed;
     }
   }
 }

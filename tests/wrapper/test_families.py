@@ -174,20 +174,26 @@ def test_a_member_that_does_what_no_other_did_is_right_and_spares_the_others(sur
     compare(program, replayed="somehow")
 
 
-@pytest.mark.parametrize("use", ["changes", "returns", "views"])
-def test_a_member_may_be_the_first_to_do_something_with_its_input(use):
-    uses = {"changes": lambda x: x.mul_(2) + 1, "returns": lambda x: x, "views": lambda x: x[1:]}
+USES = {
+    "changes": lambda x: x.mul_(2) + 1,
+    "returns": lambda x: x,
+    "views": lambda x: x[1:],
+    "reads and returns": lambda x: x if x.sum().item() != 0 else None,
+}
 
+
+@pytest.mark.parametrize("use", USES)
+def test_a_member_may_be_the_first_to_do_something_with_its_input(use):
     def program(wrap):
         model, found = mlp(), []
-        fast = wrap(lambda x: (model(x), uses[use](x) if len(x) > 5 else None))
+        fast = wrap(lambda x: (model(x), USES[use](x) if len(x) > 5 else None))
         established(fast)
         for x in batches(8, rows=7):
             results = fast(x)
             found.append((results, x.add_(1), results[1] is x))
         return found
 
-    compare(program, at_least=6)
+    compare(program, replayed="somehow", at_least=2 if "reads" in use else 6)
 
 
 def test_a_toggle_holds_for_members_that_come_later():

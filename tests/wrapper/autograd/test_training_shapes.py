@@ -1,5 +1,6 @@
 """Training on many shapes, or in many states, has eager's bits and holds little memory."""
 
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,6 +96,31 @@ def test_gradients_accumulate_over_lengths_with_evaluations_between():
     compare(program, at_least=40)
 
 
+def doubled(hidden):
+    return hidden * 2
+
+
+DETOURS = {"other code": doubled, "a read": lambda hidden: hidden / hidden.abs().max().item()}
+
+
+@pytest.mark.parametrize("wraps_step", [False, True])
+@pytest.mark.parametrize("detour", DETOURS)
+def test_a_length_that_takes_a_path_of_its_own_trains_among_the_others(detour, wraps_step):
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.last(DETOURS[detour](hidden) if len(x) > 10 else hidden)
+
+    def program(wrap):
+        model = Calls(forward, first=mlp(), last=mlp())
+        inputs = ragged(range(2, 6)) + ragged([2, 3, 4, 5, 11, 12], 8)
+        if not wraps_step:
+            return fit(wrap(model), inputs)
+        optimizer = sgd(model)
+        return run_steps(wrap(whole_step(model, optimizer)), model, optimizer, inputs)
+
+    compare(program, replayed="somehow", at_least=20)
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -157,6 +183,7 @@ def held_for(lengths, wraps_step):
 
     step(randn(1, 8, 512))
     layer.zero_grad()
+    gc.collect()
     before = reserved()
     fast = cg.graphed(step if wraps_step else layer)
     for _ in range(6):
@@ -184,6 +211,7 @@ def test_thirty_lengths_hold_at_most_twice_the_memory_of_the_longest(order, wrap
 def test_a_rate_that_is_annealed_leaves_no_dead_graphs_behind():
     model = nn.Sequential(nn.Linear(WIDTH, 1024), nn.Linear(1024, 1024)).to(DEVICE)
     optimizer = sgd(model)
+    gc.collect()
     before = reserved()
     step, held = cg.graphed(whole_step(model, optimizer)), []
     for _ in range(40):
@@ -192,4 +220,4 @@ def test_a_rate_that_is_annealed_leaves_no_dead_graphs_behind():
             step(randn(64, WIDTH))
         held.append(reserved() - before)
     assert cg.explain(step).replays > 600 and len(cg.graphs(step)) <= 2
-    assert max(held) <= 3 * held[0]
+    assert max(held) <= 3 * held[0], held
