@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from pydoc_data.topics import topics
 
 import numpy
@@ -60,7 +61,7 @@ def main() -> None:
     corpus = eager.encode(sentences)
     encode_singly(eager, queries)
 
-    encode_all = partial(SentenceTransformer.encode, inputs=sentences)
+    encode_all = methodcaller("encode", sentences)
     search = partial(encode_singly, queries=queries)
     stages = {f"pass {n} over {len(sentences)} sentences": encode_all for n in (1, 2, 3)}
     stages |= {f"round {n} of {len(queries)} single queries": search for n in (1, 2)}
