@@ -92,10 +92,7 @@ std::unique_ptr<CaptureGenerators> CaptureGenerators::make(compat::TorchGraph& g
 }
 
 at::Generator CaptureGenerators::generator_of(const RunningOperator& op) {
-  if (op.facts.generator_argument < 0) return {};
-  const c10::IValue& argument = arguments_of(op.facts, op.event)[op.facts.generator_argument];
-  const at::Generator generator = argument.isGenerator() ? argument.toGenerator() : at::Generator();
-  return generator.defined() && generator.device().is_cuda() ? generator : at::Generator();
+  return detail::generator_of(op.facts, arguments_of(op.facts, op.event));
 }
 
 bool CaptureGenerators::capturing() { return is_capturing(c10::cuda::getCurrentCUDAStream()); }

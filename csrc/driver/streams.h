@@ -46,8 +46,8 @@ class BorrowedStream {
 
   [[nodiscard]] cudaStream_t get() const { return stream_; }
   [[nodiscard]] int priority() const { return priority_; }
-  /// Never lends it again.
   [[nodiscard]] bool kept() const { return kept_; }
+  /// Never lends it again.
   void keep() { kept_ = true; }
 
  private:

@@ -84,15 +84,18 @@ bool awaits_first_member(const PolicyState& state) {
 }
 
 /// A growing cache gives every call new shapes, so some of them are tried without a repeat.
+bool is_worth_a_probe(const PolicyState& state) {
+  const ShapeGroupHistory& group = state.group;
+  if (state.limits.strict || group.captured) return false;
+  if (awaits_first_member(state)) {
+    return group.candidates < kCandidates && group.refusals == 0 && !state.limits.max_graphs;
+  }
+  return group.candidates == 0 && group.novel_streak >= kProbeStreak &&
+         group.novel_streak < kProbeStreak + static_cast<int>(kProbes);
+}
+
 Action without_a_place(PolicyState& state) {
-  const int streak = state.group.novel_streak;
-  const bool probes = awaits_first_member(state)
-                          ? state.group.candidates < kCandidates && state.group.refusals == 0 &&
-                                !state.limits.max_graphs
-                          : !state.group.captured && state.group.candidates == 0 &&
-                                streak >= kProbeStreak &&
-                                streak < kProbeStreak + static_cast<int>(kProbes);
-  if (!probes || state.limits.strict) return warm_up(state);
+  if (!is_worth_a_probe(state)) return warm_up(state);
   return attempt(state, Action::Observe, is_within_allowance(state, 0));
 }
 

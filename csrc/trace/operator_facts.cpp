@@ -124,6 +124,13 @@ Effect effect_on(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> ar
   return training ? Effect::Updates : Effect::Reads;
 }
 
+at::Generator generator_of(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments) {
+  if (facts.generator_argument < 0) return {};
+  const c10::IValue& argument = arguments[facts.generator_argument];
+  const at::Generator generator = argument.isGenerator() ? argument.toGenerator() : at::Generator();
+  return generator.defined() && generator.device().is_cuda() ? generator : at::Generator();
+}
+
 double rounding_of(const OperatorFacts& facts, const at::Tensor& result) {
   constexpr double kTenBits = 0x1p-10;
   constexpr double kSevenBits = 0x1p-7;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <ATen/record_function.h>
 
 #include <algorithm>
@@ -66,6 +67,9 @@ inline c10::ArrayRef<c10::IValue> results_of(const OperatorFacts& facts,
   const c10::ArrayRef<c10::IValue> stack = event.outputs();
   return stack.slice(stack.size() - std::min(stack.size(), facts.results));
 }
+
+/// The CUDA generator that an operator is given, or an undefined one.
+at::Generator generator_of(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);
 
 /// The relative rounding of the arithmetic that gave `result`, or zero if a float's or finer.
 double rounding_of(const OperatorFacts& facts, const at::Tensor& result);

@@ -105,7 +105,7 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
     }
   }
   if (facts == nullptr && !backward_step) return nullptr;
-  // A third of all operators are views inside views, whose result is the outer one's or is dropped.
+  // A view inside a view tells nothing: its result is the outer one's, or is dropped.
   const bool nested = Context::open != nullptr && Context::open->tracer.get() == tracer;
   if (nested && !backward_step && facts->views() && Context::open->innermost->facts->views() &&
       facts->name != "aten::to") {

@@ -52,12 +52,9 @@ void Tracer::note_libraries(const OperatorFacts& facts,
   if (facts.transforms) trace_.fft_plans += arguments[1].toListRef().size();
   trace_.foreign |= facts.foreign;
   trace_.drew |= facts.draws && facts.understood;
-  if (facts.generator_argument >= 0 && arguments[facts.generator_argument].isGenerator()) {
-    at::Generator generator = arguments[facts.generator_argument].toGenerator();
-    if (generator.defined() && generator.device().is_cuda() &&
-        std::ranges::count(trace_.generators, generator) == 0) {
-      trace_.generators.push_back(std::move(generator));
-    }
+  const at::Generator generator = generator_of(facts, arguments);
+  if (generator.defined() && std::ranges::count(trace_.generators, generator) == 0) {
+    trace_.generators.push_back(generator);
   }
 }
 

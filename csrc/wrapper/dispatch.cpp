@@ -37,7 +37,7 @@ void Dispatch::run() {
   const std::chrono::nanoseconds time = std::chrono::steady_clock::now() - began;
   const std::lock_guard lock(cache_.mutex);
   advance(event::Took{work_, time.count()});
-  (entry_ ? entry_->group : group_)->traffic.note_call(replayed_);
+  shape_group()->traffic.note_call(replayed_);
 }
 
 bool Dispatch::replay(const Variants& variants) {
@@ -121,11 +121,11 @@ void Dispatch::launch(const Variant& variant) {
 }
 
 Action Dispatch::advance(const Event& event) {
-  return cache_.advance(limits_, (entry_ ? entry_->group : group_).get(), entry_.get(), event);
+  return cache_.advance(limits_, shape_group(), entry_.get(), event);
 }
 
 void Dispatch::visit_family(Family& family) {
-  if (visit((entry_ ? entry_->group : group_)->states, family.history)) {
+  if (visit(shape_group()->states, family.history)) {
     advance(event::StateReturned{});
   }
 }

@@ -27,6 +27,7 @@ class Dispatch {
   [[nodiscard]] bool replayed() const { return replayed_; }
 
  private:
+  [[nodiscard]] ShapeGroup* shape_group() const { return (entry_ ? entry_->group : group_).get(); }
   bool replay(const Variants& variants);
   Gate::Inside enter_gate();
   void run_call(EffectMonitor* monitor = nullptr);

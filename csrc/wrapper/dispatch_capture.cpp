@@ -54,7 +54,7 @@ void Dispatch::observe_call(bool warm) {
 
 /// Hold the cache's lock.
 void Dispatch::join_family(const std::shared_ptr<Observation>& seen) {
-  auto& families = (entry_ ? entry_->group : group_)->families;
+  auto& families = shape_group()->families;
   if (!family_) {
     family_ = *families.insert(families.begin(), std::make_shared<Family>());
     if (families.size() > kMostFamilies) {
