@@ -53,7 +53,7 @@ bool Dispatch::replay(const Variants& variants) {
     if (match == Match::Gone) stale_.push_back(variant);
     if (match != Match::Holds) continue;
     if (!variant.captured && !variant.seen->vetted &&
-        (variant.seen->cannot_be_left() || call_.toggles)) {
+        (variant.seen->cannot_be_left() || call_.toggles || has_graphs(*variant.family))) {
       stale_.push_back(variant);  // It may have to be repeated, so it is observed once more.
       continue;
     }
@@ -88,6 +88,11 @@ bool Dispatch::replay(const Variants& variants) {
     return true;
   }
   return false;
+}
+
+bool Dispatch::has_graphs(const Family& family) {
+  const std::lock_guard lock(cache_.mutex);
+  return family.history.captures > 0;
 }
 
 Gate::Inside Dispatch::enter_gate() {
@@ -209,16 +214,16 @@ void Dispatch::find_family() {
     lock.unlock();
     const Match match = precedent->watch->check(call_);
     if (match == Match::Holds && precedent->watch->is_current()) precedent_ = precedent;
-    may_presume_ = precedent_ && precedent->vetted && precedent->held->holds();
+    // Only a padded member has run on the side first. Any other is observed: if its capture met a
+    // surprise, it could neither be repeated nor be left without a trace.
+    may_presume_ =
+        padding_ != nullptr && precedent_ && precedent->vetted && precedent->held->holds();
     lock.lock();
     if (match == Match::Gone) std::erase(group.families, family);
     if (match != Match::Holds) continue;
     family_ = family;
     visit_family(*family);
     may_presume_ &= precedent->tape_cause == nullptr && !*cache_.inner_hooks;
-    // A padded signature that needs an observation gets it on the side.
-    may_presume_ &= padding_ != nullptr || (precedent->generalizes && vouches(family->history) &&
-                                            !entry_->needs_observation);
     break;
   }
   lock.unlock();

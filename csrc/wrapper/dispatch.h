@@ -29,6 +29,7 @@ class Dispatch {
  private:
   [[nodiscard]] ShapeGroup* shape_group() const { return (entry_ ? entry_->group : group_).get(); }
   bool replay(const Variants& variants);
+  bool has_graphs(const Family& family);
   Gate::Inside enter_gate();
   void run_call(EffectMonitor* monitor = nullptr);
   void launch(const Variant& variant);

@@ -109,7 +109,7 @@ void Dispatch::drop_dead_variants() {
 }
 
 void Dispatch::capture_member() {
-  Call& call = padding_ != nullptr ? padded_call() : call_;
+  Call& call = padded_call();
   std::unique_lock lock(cache_.mutex);
   const bool presumes =
       precedent_->generalizes && vouches(family_->history) && !entry_->needs_observation;
@@ -127,7 +127,6 @@ void Dispatch::capture_member() {
     seen->bytes = static_cast<size_t>(bytes);
     return capture(seen);
   }
-  if (padding_ == nullptr) return observe_call(true);
   const auto observed = observe_padded(*precedent_);
   observed ? capture(observed) : run_call();
 }

@@ -135,9 +135,7 @@ void Recorder::hold_leaf_nodes() {
 /// Whether what was recorded so far is sure to be the start of the eager call.
 bool Recorder::may_leave() {
   if (call_.toggles || call_.padded) return false;
-  // No eager call has shown that a new member has no side effects, so it is not run twice for the
-  // sake of a path that its family's graphs take too.
-  return seen_.presumed || (!seen_.cannot_be_left() && !monitor_->asked_if_capturing());
+  return !seen_.cannot_be_left() && !monitor_->asked_if_capturing();
 }
 
 /// Whether a second run of the finished call would go unnoticed. An extension's kernel may have

@@ -69,10 +69,6 @@ void Recorder::plan() {
   Tensors tensors = call_.result_tensors(*seen_.watch);
   const size_t result_count = tensors.size();
   if (seen_.presumed && !is_as_presumed(tensors)) once_ = true;
-  // New code may keep a tensor, and only those of a capture that is left can be moved out.
-  if (seen_.presumed && monitor_->found_new_code() && !seen_.needs_tape && may_leave()) {
-    throw Refusal{};
-  }
   gradients_.settle(tracer().footprint(),
                     tracer().trace().ran_backward || seen_.watch->reads_gradients(), tensors);
   for (const at::Tensor& tensor : tensors) {

@@ -196,6 +196,41 @@ def test_a_member_may_be_the_first_to_do_something_with_its_input(use):
     compare(program, replayed="somehow", at_least=2 if "reads" in use else 6)
 
 
+def stores(model, x):
+    model.kept.append(x)
+
+
+def test_a_member_that_is_the_first_to_keep_its_input_keeps_the_callers_own():
+    class Keeping(TwoBlocks):
+        def forward(self, x):
+            if len(x) > 5:
+                stores(self, x)
+            return super().forward(x)
+
+    def program(wrap):
+        model, inputs = Keeping(), batches(8, rows=7)
+        model.kept = []
+        fast = wrap(model)
+        results = established(fast) + [fast(x) for x in inputs]
+        return results, [kept is x for kept, x in zip(model.kept, inputs, strict=True)]
+
+    compare(program, replayed="somehow")
+
+
+def test_a_member_that_takes_another_path_in_a_capture_and_then_reads_gets_eagers_results():
+    def call(x):
+        if len(x) <= 5:
+            return x.cos() * 2
+        hidden = x.sin() if x.is_cuda and torch.cuda.is_current_stream_capturing() else x.cos()
+        return hidden * hidden.max().item()
+
+    def program(wrap):
+        fast = wrap(call)
+        return established(fast) + [fast(x) for x in batches(12, rows=7)]
+
+    compare(program, replayed="somehow")
+
+
 def test_a_toggle_holds_for_members_that_come_later():
     def program(wrap):
         model = mlp()
