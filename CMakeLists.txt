@@ -35,7 +35,8 @@ target_link_libraries(cudagraph_ext_driver PRIVATE cudagraph_ext::torch)
 
 add_library(cudagraph_ext SHARED)
 add_folders(cudagraph_ext csrc/compat csrc/trace csrc/capture csrc/exec csrc/graph csrc/wrapper
-            csrc/wrapper/autograd csrc/wrapper/cache csrc/wrapper/padding csrc/frontends/ops
+            csrc/wrapper/autograd csrc/wrapper/cache csrc/wrapper/padding csrc/wrapper/steps
+            csrc/frontends/ops
             csrc/frontends/torchscript)
 target_link_libraries(cudagraph_ext
   PRIVATE cudagraph_ext_plain cudagraph_ext_driver ${CMAKE_DL_LIBS}

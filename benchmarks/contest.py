@@ -51,7 +51,7 @@ class _Contest:
         ]
         self.peers: dict[str, Peer] = {}
         self.eager = peers.eager(self.model, self.inputs[0])
-        self.reference = equality.on_capture_path(self.eager)
+        self.other_path = False
 
     @cached_property
     def compiled(self) -> Peer:
@@ -70,8 +70,10 @@ class _Contest:
     def warm_libraries(self) -> None:
         """Load the kernels of both paths through the model, so that no peer is charged for it."""
         plain = equality.Outcome.of(self.eager, self.inputs[0])
-        captured = equality.Outcome.of(self.reference, self.inputs[0])
-        self.row.record(other_path=equality.difference(plain.results, captured.results) > 0)
+        with equality.as_if_capturing():
+            captured = equality.Outcome.of(self.eager, self.inputs[0])
+        self.other_path = equality.difference(plain.results, captured.results) > 0
+        self.row.record(other_path=self.other_path)
 
     def weigh(self) -> None:
         for name in self.names:
@@ -129,14 +131,14 @@ class _Contest:
                 try:
                     peer = MAKERS[name](self.copy_model(), self.inputs[0])
                     time_calls(peer.call, self.inputs, SETTLING_CALLS)
-                    checks = equality.compare({name: peer}, self.reference, self.inputs[:10])
+                    checks = equality.compare({name: peer}, self.eager, self.inputs[:10])
                 finally:
                     cg._C._scramble_overlap(False)
                 self.note(name, checks={"reordered": checks[name]})
         for name in names[:1]:
             with self.row.step(f"rival of {name}"):
                 check = equality.compare_beside_rival(
-                    self.peers[name], self.reference, self.few_inputs, self.plan.stress_calls
+                    self.peers[name], self.eager, self.few_inputs, self.plan.stress_calls
                 )
                 self.note(name, checks={"beside a rival": check})
 
@@ -152,7 +154,8 @@ def run(workload: str, plan: Plan, row: Row) -> None:
     with row.alone():
         contest.time()
     if plan.checks:
-        contest.check(["by_hand", "wrapped", "wrapped_plain", "wrapped_module"], contest.reference)
+        by_hand = [] if contest.other_path else ["by_hand"]
+        contest.check([*by_hand, "wrapped", "wrapped_plain", "wrapped_module"], contest.eager)
         if "wrapped_compiled" in contest.peers:
             contest.check(["wrapped_compiled"], contest.compiled)
     if plan.stress_calls:

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -50,18 +50,8 @@ def difference(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def as_if_capturing() -> AbstractContextManager[Any]:
-    """Make eager code take the path that it takes under capture."""
+    """Make eager code take the path that it takes in a graph made by hand, to load its kernels."""
     return mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True)
-
-
-def on_capture_path(peer: Peer) -> Peer:
-    """The same eager peer, told on each call that it is being captured."""
-
-    def call(*arguments: Any) -> Any:
-        with as_if_capturing():
-            return peer.call(*arguments)
-
-    return replace(peer, call=call)
 
 
 def _gradients(model: nn.Module) -> list[Tensor]:

@@ -5,14 +5,12 @@ Libraries keep plans for each shape, so forms that shared a process would warm e
 
 import random
 from collections.abc import Sequence
-from contextlib import nullcontext
 from statistics import fmean, quantiles
 from typing import Any
 
 import torch
 
 import torch_cudagraph_ext as cg
-from benchmarks import equality
 from benchmarks.everyday_programs import PROGRAMS, Program
 from benchmarks.footprint import describe, mebibytes
 from benchmarks.processes import Row
@@ -23,7 +21,7 @@ from benchmarks.workloads import configure_torch
 _TURNS = 10
 _CHECKED_CALLS = 40
 _TOLERANCE = 2e-2
-"""For last bits that padding or another path changes, and that training then magnifies."""
+"""For last bits that padding changes, and that training then magnifies."""
 
 
 def _start(program: Program, options: Any, wrappers: list[Any]) -> Call:
@@ -58,15 +56,14 @@ def _phase(row: Row, call: Call, inputs: Sequence[Arguments], wrappers: list[Any
 
 
 def _agrees(program: Program, options: Any, call: Call, inputs: Sequence[Arguments]) -> bool:
-    """Whether it gives eager's bits on the capture path, or with pads is close to them."""
+    """Whether it gives eager's bits, or with pads is close to them."""
     if program.trains:  # It has moved on, so it begins again, on a few batches that recur.
         fresh, inputs = _start(program, options, []), list(inputs[:8]) * 5
         results = [fresh(*arguments) for arguments in inputs]
     else:
         results = [call(*arguments) for arguments in inputs]
     eager = _start(program, None, [])
-    with nullcontext() if program.trains else equality.as_if_capturing():
-        expected = [eager(*arguments) for arguments in inputs]
+    expected = [eager(*arguments) for arguments in inputs]
     exact = not program.trains and "pad" not in options
     return all(
         torch.equal(a, b) if exact else bool((a - b).norm() <= _TOLERANCE * b.norm())

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import random
 from collections.abc import Sequence
 from functools import partial
@@ -30,7 +31,15 @@ _WIDTH = 256
 class _ReadingLlama(LlamaForCausalLM):  # type: ignore[no-untyped-call]
     def forward(self, input_ids: Any) -> Any:
         output = super().forward(input_ids)
-        if output.logits[0, -1, 0].isnan().item():
+        if math.isnan(output.logits[0, -1].float().sum().item()):
+            raise FloatingPointError("the logits are not numbers")
+        return output
+
+
+class _CheckingLlama(LlamaForCausalLM):  # type: ignore[no-untyped-call]
+    def forward(self, input_ids: Any) -> Any:
+        output = super().forward(input_ids)
+        if output.logits[0, -1].isnan().any():
             raise FloatingPointError("the logits are not numbers")
         return output
 
@@ -42,25 +51,29 @@ def _reading_location() -> str:
 
 
 def item(row: Row) -> None:
-    """Llama with an `.item()` in its top-level forward, against the whole graph without it."""
+    """Llama with a read in its top-level forward, against the whole graph without one.
+
+    One is a check, and the other a value that differs in each call.
+    """
     inputs = WORKLOADS["llama"].inputs(4)
-    whole, reading = (
-        peers.wrapped(llama(), inputs[0]),
-        peers.wrapped(llama(_ReadingLlama), inputs[0]),
+    whole, checking, reading = (
+        peers.wrapped(llama(kind), inputs[0])
+        for kind in (LlamaForCausalLM, _CheckingLlama, _ReadingLlama)
     )
-    reference = equality.on_capture_path(peers.eager(reading.model, inputs[0]))
-    time_calls(reading.model, inputs, 1)
+    reference = peers.eager(reading.model, inputs[0])
     time_calls(reference.call, inputs, 1)
+    calls = {"whole": whole.call, "checking": checking.call, "reading": reading.call}
     with row.alone():
-        time_calls(whole.call, inputs, SETTLING_CALLS)
-        time_calls(reading.call, inputs, 2 * SETTLING_CALLS)
-        times = time_in_turns({"whole": whole.call, "reading": reading.call}, inputs, 0.1)
+        for call in calls.values():
+            time_calls(call, inputs, 2 * SETTLING_CALLS)
+        times = time_in_turns(calls, inputs, 0.1)
     wrapper = describe(reading.wrapper)
     locations = [Path(reason["location"]).name for reason in wrapper["reasons"]]
     check = equality.compare({"reading": reading}, reference, inputs)["reading"]
     row.record(
         figures={
             "µs, whole graph": times["whole"]["us"],
+            "with a check / whole": times["checking"]["us"] / times["whole"]["us"],
             "µs with .item()": times["reading"]["us"],
             "with / whole": times["reading"]["us"] / times["whole"]["us"],
             "segments": wrapper["segments"],
@@ -118,13 +131,7 @@ def generate(row: Row, *, static: bool) -> None:
         },
         wrapper=wrapper,
     )
-    if equal:
-        row.record(checks={"eager's tokens": True})
-        return
-    with equality.as_if_capturing():
-        expected = [eager(*prompt) for prompt in prompts]
-    equal = equality.difference(tokens, expected) == 0
-    row.record(checks={"the tokens of eager's path under capture (not its usual one's)": equal})
+    row.record(checks={"eager's tokens": equal})
 
 
 class _ScaledBlocks(nn.Module):

@@ -159,6 +159,6 @@ def markdown(runs: Sequence[Record]) -> str:
     other_path = [n for run in runs for n, row in run["rows"].items() if row.get("other_path")]
     if other_path:
         names = ", ".join(dict.fromkeys(other_path))
-        parts.append(f"Compared with eager on the path that they take under capture: {names}.")
+        parts.append(f"By hand, these take another path and do not have eager's bits: {names}.")
     parts.append("\n".join(f"- {line}" for run in runs for line in faults(run)))
     return "\n\n".join(parts).rstrip() + "\n"

@@ -63,7 +63,9 @@ def read_a_value(hidden: Tensor) -> None:
 
 def while_captured(fault: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
     def strike(hidden: Tensor) -> None:
-        if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A wrapper captures on a stream that is not torch's, and so has its address for a number.
+        stream = torch.cuda.current_stream() if hidden.is_cuda else None
+        if stream is not None and stream.stream_id == stream.cuda_stream != 0:
             fault(hidden)
 
     return strike

@@ -37,8 +37,6 @@ def _equal_text(row: Record) -> str:
     else:
         word = "NO" if check["verdict"] == "different" else "as eager"
         text = f"{word}: {check['difference']:.1g}, eager from itself {check['spread']:.1g}"
-    if check.get("other_path"):
-        text += " (capture path)"
     return text if check["inputs_matter"] else f"{text} (constant result)"
 
 

@@ -59,12 +59,7 @@ def _seeded(peer: Peer) -> Peer:
 def _compare(wrapped: Peer, eager: Peer, inputs: list[Arguments]) -> Record:
     seeded = [(seed, *arguments) for seed, arguments in enumerate(inputs)]
     ours = {"wrapped": _seeded(wrapped)}
-    check = equality.compare(ours, _seeded(eager), seeded)["wrapped"]
-    if check["verdict"] == "different":
-        other = equality.compare(ours, equality.on_capture_path(_seeded(eager)), seeded)["wrapped"]
-        if other["verdict"] != "different":
-            return other | {"other_path": True}
-    return check
+    return equality.compare(ours, _seeded(eager), seeded)["wrapped"]
 
 
 def _time(eager: Call, wrapped: Call, inputs: list[Arguments], closely: bool) -> dict[str, Record]:

@@ -9,7 +9,7 @@ from ._build import check_torch as _check_torch
 
 _check_torch()
 
-from . import _device_waits, _ops  # noqa: F401
+from . import _capture_status, _device_waits, _ops  # noqa: F401
 from ._build import cmake_prefix_path
 from ._C import (
     CaptureError,
@@ -24,6 +24,7 @@ from ._C import (
 )
 from ._capturable import capturable
 from ._controls import explain, freeze, graphs, reset, settle, unwrap
+from ._eager import eager
 from ._graphed import graphed
 from ._options import BackendOptions, configure, options
 from ._pad import Pad
@@ -63,6 +64,7 @@ __all__ = [
     "capturable",
     "cmake_prefix_path",
     "configure",
+    "eager",
     "explain",
     "freeze",
     "graphed",

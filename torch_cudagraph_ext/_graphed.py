@@ -62,6 +62,7 @@ def graphed(
     Args:
         name: Names its graphs and its messages. By default the target's own.
         warmup: How many calls of each signature run eagerly before one is captured; at least 1.
+            With the default, a further shape may need only one.
         strict: Raise `CaptureError` where a call cannot be captured whole.
         max_graphs: How many signatures it keeps. Beyond that, one gets in only by being used
             clearly more than another. By default only memory bounds them.

@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_module
 
 from . import _C
 from ._guards.kinds import Proxy
-from ._guards.knowledge import Knowledge, Monitored, ReasonFields
+from ._guards.knowledge import Following, Knowledge, Monitored, ReasonFields
 from ._guards.state import State
 from ._pad import positional_names
 
@@ -89,7 +89,7 @@ class TargetInfo:
 
     def learn(
         self,
-        token: list[tuple[Any, bytes]],
+        token: Following,
         call: Monitored,
         children: dict[int, tuple[Module, str]],
     ) -> tuple[bool, ReasonFields | None]:

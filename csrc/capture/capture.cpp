@@ -10,6 +10,7 @@
 
 #include "../driver/handle.h"
 #include "../driver/kernel.h"
+#include "../passes/checks.h"
 #include "../trace/tracing.h"
 #include "attention_seeds.h"
 #include "capture_generators.h"
@@ -19,6 +20,7 @@
 #include "leaf_streams.h"
 #include "node_log.h"
 #include "scratch.h"
+#include "stops.h"
 #include "workspaces.h"
 
 namespace cudagraph_ext::detail {
@@ -92,6 +94,7 @@ class Capture::State : public Probe {
     phase_ = Phase::Finished;
     recording.nodes = log_.nodes();
     recording.program = tracer().take_program();
+    stops_.describe(recording);
     recording.outside = tracer().footprint().outside();
     if (tracer().allocations().take_growth() > 0 || grew_ || recording.pool->bytes() == 0) {
       recording.pool->measure();
@@ -114,7 +117,14 @@ class Capture::State : public Probe {
     return phase_ == Phase::Left;
   }
 
+  void add_call() {
+    tracer().claim_nodes(node_count(Streams::All).value_or(0));
+    const std::lock_guard lock(mutex_);
+    stops_.add_call(progress());
+  }
+
   Tracer& tracer() { return **tracing_; }
+  [[nodiscard]] const Stops& stops() const { return stops_; }
   [[nodiscard]] Phase phase() const { return phase_; }
   [[nodiscard]] const std::vector<uintptr_t>& left_blocks() const { return left_blocks_; }
 
@@ -130,10 +140,13 @@ class Capture::State : public Probe {
     return stream != stream_ && !is_capturing(stream);
   }
 
+  [[nodiscard]] bool is_hidden() const override {
+    return settings_.before_launch && (phase_ == Phase::Recording || phase_ == Phase::Spoiled);
+  }
+
   /// A wrapper moves such work to its own stream, which is one of the orders that eager allows.
   bool must_redirect() {
-    const bool captures = phase_ == Phase::Recording || phase_ == Phase::Spoiled;
-    if (!captures || !settings_.before_launch || !is_astray(current_stream())) return false;
+    if (!is_hidden() || !is_astray(current_stream())) return false;
     side_streams_.add(current_stream());
     return true;
   }
@@ -213,6 +226,28 @@ class Capture::State : public Probe {
     move_leaves(tracer().footprint().outside(), stream_);
   }
 
+  Stops::Progress progress() {
+    if (phase_ != Phase::Recording || !is_valid() || current_stream() != stream_) {
+      throw CaptureError(invalidated());
+    }
+    const bool opaque =
+        !std::ranges::all_of(tracer().trace().instructions, &Instruction::understood);
+    return {graph_, stream_, count_nodes(Streams::Current), generators_->states(opaque)};
+  }
+
+  std::string begin_read(Extent source, std::span<const OutsideStorage> written) override {
+    const std::lock_guard lock(mutex_);
+    if (source.bytes() == 0) return stops_.begin_read(), "";
+    const Stops::Progress now = progress();
+    const auto& done = tracer().trace().instructions;
+    const bool constant = now.rng_states.empty() && !done.empty() &&
+                          done.back().end_node == now.nodes &&
+                          is_constant(done, {source.begin, source.end});
+    return stops_.begin_read(now, source, written, constant);
+  }
+
+  void end_read() override { stops_.end_read(); }
+
   void on_objection() override {
     if (settings_.may_leave && settings_.may_leave()) leave();
   }
@@ -268,7 +303,7 @@ class Capture::State : public Probe {
       side_streams_.join_captured(stream_);
       recording.side_streams = side_streams_;
     }
-    recording.rng_states = generators_->finish(opaque);
+    recording.rng_states = generators_->states(opaque);
     release_memory();
     phase_ = Phase::Spoiled;
     try {
@@ -349,6 +384,7 @@ class Capture::State : public Probe {
   std::optional<Workspaces> workspaces_;
   std::optional<DelayedFree> delayed_free_;
   std::optional<Constants> constants_;
+  Stops stops_{settings_, caller_};
 
   std::mutex mutex_;
   std::atomic<Phase> phase_ = Phase::Starting;
@@ -374,6 +410,8 @@ Capture::Capture(CaptureTurn turn, CaptureSettings settings, Monitor* monitor)
 Capture::~Capture() = default;
 Recording Capture::finish() { return state_->finish(); }
 bool Capture::leave() noexcept { return state_->leave(); }
+void Capture::add_call() { state_->add_call(); }
+bool Capture::has_stops() const { return !state_->stops().empty(); }
 bool Capture::left() const { return state_->phase() == State::Phase::Left; }
 Tracer& Capture::tracer() { return state_->tracer(); }
 const std::vector<uintptr_t>& Capture::left_blocks() const { return state_->left_blocks(); }

@@ -31,6 +31,8 @@ struct CaptureSettings {
   /// Set for a wrapper's capture, which may be left: this is called on the capture stream, the
   /// part recorded is launched, and the rest runs eagerly.
   std::function<void()> before_launch;
+  /// For a read: where outside memory is saved before the graph so far is run.
+  const std::vector<Copy>* backups = nullptr;
   /// Whether it is left at an objection. If not, it goes on, and nothing of the call runs.
   std::function<bool()> may_leave;
   /// How many generators may draw in it, if that is known. Each costs time to prepare.
@@ -61,6 +63,9 @@ class Capture {
   /// run.
   bool leave() noexcept;
   [[nodiscard]] bool left() const;
+  /// Marks this place as one where replays call a function.
+  void add_call();
+  [[nodiscard]] bool has_stops() const;
   [[nodiscard]] Tracer& tracer();
   /// Where the blocks begin that the call held in the pool when the capture was left.
   [[nodiscard]] const std::vector<uintptr_t>& left_blocks() const;

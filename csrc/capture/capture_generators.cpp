@@ -36,7 +36,7 @@ class TorchGenerators : public CaptureGenerators {
     if (op.facts.draws && capturing()) read_offsets();
   }
 
-  RngStates finish(bool opaque) override {
+  RngStates states(bool opaque) override {
     if (graph_.generator_count() > slots_.size()) {
       throw CaptureError(
           "a generator was used that no operator was given, so every replay would draw the same "

@@ -23,9 +23,10 @@ class CaptureGenerators {
   virtual void begin(c10::function_ref<void()> capture_begin) = 0;
   virtual void before(const RunningOperator& op) = 0;
   virtual void after(const RunningOperator& op) = 0;
-  /// The current stream must still be capturing. `opaque` says that there may be kernels which no
-  /// known operator launched. Throws CaptureError if the graph could repeat its random numbers.
-  [[nodiscard]] virtual RngStates finish(bool opaque) = 0;
+  /// Those so far. The current stream must be capturing, outside any operator that draws. `opaque`
+  /// says that there may be kernels which no known operator launched. Throws CaptureError if the
+  /// graph could repeat its random numbers.
+  [[nodiscard]] virtual RngStates states(bool opaque) = 0;
 
  protected:
   /// The CUDA generator that an operator is given, or an undefined one.

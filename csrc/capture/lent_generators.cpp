@@ -115,7 +115,7 @@ void LentGenerators::end_loan() {
   gate_.unlock();
 }
 
-RngStates LentGenerators::finish(bool) {
+RngStates LentGenerators::states(bool) {
   end_loan();
   RngStates rng_states;
   for (Slot& slot : slots_) {

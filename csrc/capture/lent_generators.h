@@ -22,7 +22,7 @@ class LentGenerators : public CaptureGenerators {
   void begin(c10::function_ref<void()> capture_begin) override;
   void before(const RunningOperator& op) override;
   void after(const RunningOperator& op) override;
-  RngStates finish(bool opaque) override;
+  RngStates states(bool opaque) override;
 
  private:
   struct Slot {

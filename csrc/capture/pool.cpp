@@ -12,6 +12,7 @@
 
 #include "../policy/sizes.h"
 #include "../trace/allocations.h"
+#include "../trace/trace.h"
 #include "disposal.h"
 
 namespace cudagraph_ext::detail {
@@ -162,6 +163,12 @@ size_t Pool::grow(size_t segment, size_t limit) {
     return 0;  // The process may be limited to a part of the device.
   }
   return bytes;
+}
+
+char* Pool::mailbox() {
+  if (!mailbox_)
+    mailbox_ = at::getHostAllocator(at::kCUDA)->allocate(Read::kMost * Read::kMostBytes);
+  return static_cast<char*>(mailbox_.get());
 }
 
 Pool::Turn::Turn(Pool& pool, c10::cuda::CUDAStream stream)

@@ -52,6 +52,9 @@ class Pool {
   /// `limit` bytes, and returns its size. See `spare_segment`.
   size_t grow(size_t segment, size_t limit);
 
+  /// Pinned memory, for the values that graphs hand to the host. Use it only in a turn.
+  [[nodiscard]] char* mailbox();
+
   /// The right to use the pool's memory on one stream, which ends with it.
   class Turn {
    public:
@@ -97,6 +100,7 @@ class Pool {
   /// an event stands for it.
   std::optional<cudaStream_t> last_stream_;
   EventHandle last_event_;
+  c10::DataPtr mailbox_;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "../ir/program.h"
@@ -13,6 +14,14 @@
 #include "side_streams.h"
 
 namespace cudagraph_ext::detail {
+
+/// A value that a replay must find again.
+struct Check {
+  uint32_t read = 0;  ///< Its place among the call's reads.
+  uint32_t node = 0;  ///< Copies it to `found`.
+  const char* found = nullptr;
+  std::string expected;
+};
 
 /// What a capture leaves. It never changes once shared: executables work on clones of `graph`.
 /// Its last owner hands it to `dispose`.
@@ -25,10 +34,16 @@ struct Recording {
   int stream_priority = 0;             ///< Every kernel node has it, unless a rule says otherwise.
   std::vector<cudaGraphNode_t> nodes;  ///< In the order of capture, a topological one.
   Program program;
-  RngStates rng_states;
+  RngStates rng_states;                     ///< Up to its first call step.
+  std::vector<RngStates> later_rng_states;  ///< After each one.
+  std::vector<Check> checks;
   Outside outside;
   SideStreams side_streams;
   bool backward = false;  ///< It is the backward pass of another of a wrapper's graphs.
+
+  [[nodiscard]] const RngStates& rng_states_of(size_t step) const {
+    return step == 0 ? rng_states : later_rng_states[step - 1];
+  }
 };
 
 }  // namespace cudagraph_ext::detail

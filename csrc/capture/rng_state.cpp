@@ -2,6 +2,7 @@
 
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 
+#include <algorithm>
 #include <mutex>
 
 namespace cudagraph_ext::detail {
@@ -34,8 +35,30 @@ void append_positions(const RngStates& rng_states, c10::SmallVectorImpl<Copy>& c
   for (const RngState& rng : rng_states) {
     const Hold hold(rng.generator);
     const at::PhiloxCudaState now = impl_of(rng.generator).philox_cuda_state(rng.increment);
-    copies.append({{nullptr, rng.seed, now.seed_.val}, {nullptr, rng.offset, now.offset_.val}});
+    copies.append(
+        {{nullptr, rng.seed, now.seed_.val}, {nullptr, rng.offset, now.offset_.val - rng.drawn}});
   }
+}
+
+void take_back_positions(const RngStates& rng_states, std::span<const Copy> stores) {
+  for (size_t i = 0; i < rng_states.size(); ++i) {
+    const RngState& rng = rng_states[i];
+    const Hold hold(rng.generator);
+    const uint64_t offset = stores[2 * i + 1].value + rng.drawn;
+    at::CUDAGeneratorImpl& impl = impl_of(rng.generator);
+    if (impl.philox_offset_per_thread() == offset + rng.increment) {
+      impl.set_philox_offset_per_thread(offset);
+    }
+  }
+}
+
+RngStates drawn_between(const RngStates& earlier, RngStates later) {
+  for (RngState& rng : later) {
+    const auto same = std::ranges::find(earlier, rng.seed, &RngState::seed);
+    rng.drawn = same == earlier.end() ? 0 : same->increment;
+    rng.increment -= rng.drawn;
+  }
+  return later;
 }
 
 bool rnn_dropout_needs_reseeding(c10::DeviceIndex device) {

@@ -4,6 +4,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <shared_mutex>
+#include <span>
 #include <vector>
 
 #include "../driver/copy.h"
@@ -21,6 +22,7 @@ struct RngState {
   int64_t* seed = nullptr;
   int64_t* offset = nullptr;
   uint64_t increment = 0;
+  uint64_t drawn = 0;  ///< By the graph's earlier launch steps, from which its kernels count on.
 };
 
 using RngStates = std::vector<RngState>;
@@ -32,6 +34,13 @@ void append_placeholders(const RngStates& rng_states, std::vector<Copy>& copies)
 
 /// Appends those stores for one launch, and advances the generators as the eager call would.
 void append_positions(const RngStates& rng_states, c10::SmallVectorImpl<Copy>& copies);
+
+/// Undoes that, but for a generator from which another thread has drawn since. `stores` are those
+/// that were appended.
+void take_back_positions(const RngStates& rng_states, std::span<const Copy> stores);
+
+/// What is drawn between two moments of one capture.
+RngStates drawn_between(const RngStates& earlier, RngStates later);
 
 /// Whether cuDNN's RNNs would reseed their dropout on the next eager call, as after `manual_seed`.
 bool rnn_dropout_needs_reseeding(c10::DeviceIndex device);

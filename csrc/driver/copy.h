@@ -33,6 +33,11 @@ struct Copy {
   bool operator==(const Copy&) const = default;
 };
 
+/// The plain copy that leads back.
+inline Copy reversed(const Copy& copy) {
+  return {copy.to, const_cast<void*>(copy.from), copy.value};
+}
+
 /// The box for a copy between two contiguous tensors, if three levels can describe it.
 std::optional<Box> box_between(std::span<const int64_t> from, std::span<const int64_t> to,
                                size_t item_bytes);

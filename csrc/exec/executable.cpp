@@ -13,10 +13,12 @@ void Executable::Disposer::operator()(Executable* executable) const noexcept {
 
 Executable::Executable(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool)
     : pool_(std::move(pool)), first_(std::move(lowered)), latest_(first_) {
-  cudaGraphExec_t exec = nullptr;
-  check(cudaGraphInstantiateWithFlags(&exec, first_->graph, first_->instantiation_flags),
-        "instantiate it");
-  exec_.reset(exec);
+  for (const Stage& stage : first_->stages) {
+    cudaGraphExec_t exec = nullptr;
+    check(cudaGraphInstantiateWithFlags(&exec, stage.graph, first_->instantiation_flags),
+          "instantiate it");
+    execs_.emplace_back(exec);
+  }
 }
 
 Executable::Pointer Executable::make(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool,
@@ -31,28 +33,30 @@ bool Executable::try_update(const std::shared_ptr<Lowered>& lowered, std::shared
                             const std::vector<bool>& enabled) {
   if (!are_interchangeable(*latest_, *lowered)) return false;
   cudaGraphExecUpdateResultInfo result{};
-  if (cudaGraphExecUpdate(raw(), lowered->graph, &result) != cudaSuccess) {
+  if (cudaGraphExecUpdate(raw(0), lowered->stages[0].graph, &result) != cudaSuccess) {
     cudaGetLastError();
     return false;
   }
   pool_ = std::move(pool);
   latest_ = lowered;
-  first_->head.forget();
-  first_->tail.forget();
+  first_->stages[0].head.value().forget();
+  first_->stages[0].tail.value().forget();
   switch_to(enabled);
   return true;
 }
 
-void Executable::launch(std::span<const Copy> head, std::span<const Copy> tail,
+void Executable::launch(size_t stage, std::span<const Copy> head, std::span<const Copy> tail,
                         cudaStream_t stream) {
-  first_->head.point(raw(), head);
-  first_->tail.point(raw(), tail);
-  check(cudaGraphLaunch(raw(), stream), "launch it");
+  Stage& launched = first_->stages[stage];
+  if (launched.head) launched.head->point(raw(stage), head);
+  if (launched.tail) launched.tail->point(raw(stage), tail);
+  check(cudaGraphLaunch(raw(stage), stream), "launch it");
 }
 
 void Executable::switch_node(uint32_t node, bool enabled) {
   if (enabled_[node] == enabled || !is_switchable(first_->types[node])) return;
-  check(cudaGraphNodeSetEnabled(raw(), first_->nodes[node], enabled ? 1 : 0), "toggle a node");
+  check(cudaGraphNodeSetEnabled(raw(first_->stage_of(node)), first_->nodes[node], enabled ? 1 : 0),
+        "toggle a node");
   enabled_[node] = enabled;
 }
 
@@ -76,14 +80,15 @@ void Executable::set_enabled(std::span<const uint32_t> nodes, bool enabled) {
 bool Executable::enabled(uint32_t node) const {
   unsigned enabled = 1;
   if (is_switchable(first_->types[node])) {
-    check(cudaGraphNodeGetEnabled(raw(), first_->nodes[node], &enabled), "read a node's state");
+    check(cudaGraphNodeGetEnabled(raw(first_->stage_of(node)), first_->nodes[node], &enabled),
+          "read a node's state");
   }
   return enabled != 0;
 }
 
 uint64_t Executable::flags() const {
   unsigned long long flags = 0;  // NOLINT(google-runtime-int): CUDA's type
-  check(cudaGraphExecGetFlags(raw(), &flags), "read the executable's flags");
+  check(cudaGraphExecGetFlags(raw(0), &flags), "read the executable's flags");
   // The driver honours this flag, but leaves it out of its answer.
   return flags | (first_->instantiation_flags & cudaGraphInstantiateFlagUseNodePriority);
 }

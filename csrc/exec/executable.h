@@ -9,7 +9,8 @@
 
 namespace cudagraph_ext::detail {
 
-/// An instantiated graph. It is not thread-safe, and its device must be current for every call.
+/// An instantiated graph for each stage. It is not thread-safe, and its device must be current for
+/// every call.
 class Executable {
  public:
   /// Waits for the launches in flight, so let go of a `Pointer` only while holding no lock.
@@ -25,7 +26,9 @@ class Executable {
   bool try_update(const std::shared_ptr<Lowered>& lowered, std::shared_ptr<Pool> pool,
                   const std::vector<bool>& enabled);
 
-  void launch(std::span<const Copy> head, std::span<const Copy> tail, cudaStream_t stream);
+  /// A stage ignores the copies for which it has no hidden node.
+  void launch(size_t stage, std::span<const Copy> head, std::span<const Copy> tail,
+              cudaStream_t stream);
 
   /// If CUDA refuses one, every node goes back to what it was.
   void set_enabled(std::span<const uint32_t> nodes, bool enabled);
@@ -36,7 +39,7 @@ class Executable {
   [[nodiscard]] uint64_t flags() const;
 
   [[nodiscard]] const Lowered& lowered() const { return *latest_; }
-  [[nodiscard]] cudaGraphExec_t raw() const { return exec_.get(); }
+  [[nodiscard]] cudaGraphExec_t raw(size_t stage) const { return execs_[stage].get(); }
 
  private:
   Executable(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool);
@@ -47,7 +50,7 @@ class Executable {
   std::shared_ptr<Lowered> first_;
   std::shared_ptr<Lowered> latest_;
   std::vector<bool> enabled_;
-  ExecHandle exec_;
+  std::vector<ExecHandle> execs_;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -26,34 +26,25 @@ Contest::Timing timing_of(const Executable& executable) {
 }  // namespace
 
 void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
-                      c10::cuda::CUDAStream stream, LaunchOptions options) {
+                      c10::cuda::CUDAStream stream, LaunchOptions options, size_t step) {
   try {
     {
       Retired retired;
       const std::lock_guard lock(mutex_);
       require_loaded();
-      if (plan_.overlap_later && counts_.launches >= kLaunchesBeforeOverlap) [[unlikely]] {
-        start_improvement();
-        if (improvement_->task->done()) adopt_improvement(retired);
-      }
-      if (gpu_time() == 0 || counts_.launches % kLaunchesPerReading == 0) [[unlikely]] {
-        gpu_time_ = static_cast<int64_t>(timing_of(*current_).shortest);
-      }
-      if (ordinary_stream_ != stream.stream() && current_->lowered().automatic_priorities)
-          [[unlikely]] {
-        yield_to(stream, retired);
-      }
-      Executable& executable = rival_ ? next_contestant(retired) : *current_;
-      if (options.log) [[unlikely]] {
+      const bool on_rival = step > 0 && rival_ && rival_->lowered().clock.get() == last_clock_;
+      Executable& executable = step == 0 ? choose(stream, retired) : on_rival ? *rival_ : *current_;
+      if (options.log && step == 0) [[unlikely]] {
         log_launch(name_, *captured_, executable.mask());
       }
       const Recording& recording = captured_->recording();
       const auto turn = recording.pool->take_turn(stream);
-      if (!recording.rng_states.empty()) append_positions(recording.rng_states, gather);
+      const RngStates& rng_states = recording.rng_states_of(step);
+      if (!rng_states.empty()) append_positions(rng_states, gather);
       recording.side_streams.join(stream);
-      executable.launch({gather.data(), gather.size()}, scatter, stream);
+      launch_stages(executable, step, {gather.data(), gather.size()}, scatter, stream);
       recording.side_streams.fork(stream);
-      ++counts_.launches;
+      if (step == 0) ++counts_.launches;
       counts_.last_launched_at = std::chrono::system_clock::now();
       last_clock_ = executable.lowered().clock.get();
     }
@@ -62,8 +53,44 @@ void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> 
     }
   } catch (const PoolRetired&) {
     throw;  // No failure: the wrapper knows it by its type, and runs the call another way.
+  } catch (const CheckFailed&) {
+    throw;
   } catch (...) {
     rethrow(Errors::Counted);
+  }
+}
+
+Executable& Launcher::choose(cudaStream_t stream, Retired& retired) {
+  if (plan_.overlap_later && counts_.launches >= kLaunchesBeforeOverlap) [[unlikely]] {
+    start_improvement();
+    if (improvement_->task->done()) adopt_improvement(retired);
+  }
+  if (gpu_time() == 0 || counts_.launches % kLaunchesPerReading == 0) [[unlikely]] {
+    gpu_time_ = static_cast<int64_t>(timing_of(*current_).shortest);
+  }
+  if (ordinary_stream_ != stream && current_->lowered().automatic_priorities) [[unlikely]] {
+    yield_to(stream, retired);
+  }
+  return rival_ ? next_contestant(retired) : *current_;
+}
+
+void Launcher::launch_stages(Executable& executable, size_t step, std::span<const Copy> gather,
+                             std::span<const Copy> scatter, cudaStream_t stream) {
+  const Recording& recording = captured_->recording();
+  const std::vector<Stage>& stages = executable.lowered().stages;
+  auto next = recording.checks.begin();
+  for (size_t index = 0; index < stages.size(); ++index) {
+    if (stages[index].step != step) continue;
+    executable.launch(index, gather, scatter, stream);
+    if (stages[index].tail) return;
+    check(cudaStreamSynchronize(stream), "wait for a value that it reads");
+    for (; next != recording.checks.end() && next->node < stages[index].end_node; ++next) {
+      const std::string_view found(next->found, next->expected.size());
+      if (executable.mask()[next->node] && found == next->expected) continue;
+      copy_now(stream, plan_.undo);
+      take_back_positions(recording.rng_states, gather.last(2 * recording.rng_states.size()));
+      throw CheckFailed{next->read};
+    }
   }
 }
 

@@ -32,6 +32,11 @@ struct LaunchCounts {
   int64_t bytes = 0;
 };
 
+/// Thrown when a value is not the one that was captured. The launch has left no trace.
+struct CheckFailed {
+  uint32_t read = 0;
+};
+
 /// Launches a recording to a plan. Threads may share it. A change that throws changes nothing.
 ///
 /// Its lock is taken before a pool's. Nothing is disposed of under it, since that waits for the GPU
@@ -46,9 +51,10 @@ class Launcher {
   [[nodiscard]] bool loaded() const { return loaded_.load(std::memory_order_acquire); }
 
   /// Launches with this call's copies, after appending the RNG states' to `gather`. The device must
-  /// be current.
+  /// be current. It waits for the checks, and throws CheckFailed. Later steps must follow the first
+  /// in order, with no other launch between them.
   void launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
-              c10::cuda::CUDAStream stream, LaunchOptions options);
+              c10::cuda::CUDAStream stream, LaunchOptions options, size_t step = 0);
 
   /// The nanoseconds that a launch takes on the GPU, or zero if that is not known. Takes no lock.
   [[nodiscard]] int64_t gpu_time() const { return gpu_time_.load(std::memory_order_relaxed); }
@@ -106,6 +112,9 @@ class Launcher {
   Executable::Pointer instantiate(const LaunchPlan& plan, std::shared_ptr<const Clock> clock,
                                   const std::vector<bool>& enabled);
   void replace(LaunchPlan plan, Retired& retired);
+  Executable& choose(cudaStream_t stream, Retired& retired);
+  void launch_stages(Executable& executable, size_t step, std::span<const Copy> gather,
+                     std::span<const Copy> scatter, cudaStream_t stream);
   Executable& next_contestant(Retired& retired);
   void end_contest(Retired& retired);
   void start_improvement();

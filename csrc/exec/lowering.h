@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "captured_graph.h"
@@ -16,10 +17,17 @@ struct NodeAttribute {
   AttributeWords words{};
 };
 
-/// How a recording is to run.
-struct LaunchPlan {
+/// The copies before and after the nodes of one launch step.
+struct Transfers {
   std::vector<Copy> gather{};
   std::vector<Copy> scatter{};
+};
+
+/// How a recording is to run.
+struct LaunchPlan {
+  /// Its calls part it into launch steps. The last of those may be left out if they have no nodes.
+  std::vector<Transfers> steps = std::vector<Transfers>(1);
+  std::vector<Copy> undo{};                  ///< Made when a check fails.
   std::shared_ptr<const Overlap> overlap{};  ///< Null for the captured order.
   /// Whether another thread is to look for an overlap, once the graph has proved to be in use.
   bool overlap_later = false;
@@ -28,21 +36,33 @@ struct LaunchPlan {
   std::vector<NodeAttribute> attributes{};  ///< Later ones win.
 };
 
-/// The CUDA graph that is launched for a recording. Numbers of nodes are the captured ones.
+/// The CUDA graph for the captured nodes [first_node, end_node), which lie between two stops.
+struct Stage {
+  size_t step = 0;
+  uint32_t first_node = 0;
+  uint32_t end_node = 0;
+  cudaGraph_t graph = nullptr;
+  GraphHandle owner{};  ///< Null where `graph` is the recording's own.
+  /// The hidden nodes before all roots, which also set the RNG states, and after all leaves. Only
+  /// the first stage of a step has a head, and only the last a tail.
+  std::optional<Transfer> head{};
+  std::optional<Transfer> tail{};
+};
+
+/// What is launched for a recording. Numbers of nodes are the captured ones.
 struct Lowered {
   std::vector<cudaGraphNodeType> types;
   std::shared_ptr<const Clock> clock;
-  cudaGraph_t graph = nullptr;
-  GraphHandle owner;  ///< Null where `graph` is the recording's own.
-  NodeMap nodes;
-  /// The hidden nodes before all roots, which also set the RNG states, and after all leaves.
-  Transfer head;
-  Transfer tail;
+  std::vector<Stage> stages{};
+  NodeMap nodes{};
   std::vector<GraphEdge> edges{};  ///< Without the hidden nodes'. Sorted by `to`, then `from`.
   uint64_t instantiation_flags = 0;
   bool automatic_priorities = false;
 
   [[nodiscard]] std::vector<uint32_t> dependencies(uint32_t node) const;
+  [[nodiscard]] size_t stage_of(uint32_t node) const;
+  /// Throws GraphError if there are several.
+  [[nodiscard]] const Stage& only_stage() const;
 };
 
 /// The recording's device must be current for these two.

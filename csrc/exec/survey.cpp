@@ -82,6 +82,9 @@ Survey survey(const CapturedGraph& captured) {
     }
   }
   for (const Instruction& op : program.instructions) survey_addresses(captured, op, program);
+  for (const Stop& stop : program.stops) {
+    if (stop.node > 0) program.nodes[stop.node - 1].understood = false;  // Nothing may cross it.
+  }
   for (const GraphEdge& edge : found.edges) {
     const Edge ends{edge.from, edge.to};
     if (program.edges.empty() || program.edges.back() != ends) program.edges.push_back(ends);

@@ -28,10 +28,10 @@ void Transfer::with_parameters(size_t node, Apply apply) const {
   }
 }
 
-Transfer::Transfer(cudaGraph_t graph, End end, std::span<const Copy> copies, const Clock& clock)
+Transfer::Transfer(cudaGraph_t graph, End end, std::span<const Copy> copies, const Clock* clock)
     : end_(end),
-      state_(clock.state_),
-      published_(clock.published_),
+      state_(clock != nullptr ? clock->state_ : nullptr),
+      published_(clock != nullptr ? clock->published_ : nullptr),
       copies_(copies.begin(), copies.end()) {
   for (size_t i = 0; i < node_count(copies.size()); ++i) {
     cudaGraphNode_t node = nullptr;

@@ -15,7 +15,8 @@ class Transfer {
   enum class End : uint8_t { Head, Tail };
 
   /// Adds a chain of nodes to `graph`; the caller joins `first()` and `last()` to the rest.
-  Transfer(cudaGraph_t graph, End end, std::span<const Copy> copies, const Clock& clock);
+  /// `clock` may be null.
+  Transfer(cudaGraph_t graph, End end, std::span<const Copy> copies, const Clock* clock);
 
   [[nodiscard]] cudaGraphNode_t first() const { return nodes_.front(); }
   [[nodiscard]] cudaGraphNode_t last() const { return nodes_.back(); }

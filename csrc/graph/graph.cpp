@@ -140,8 +140,13 @@ GraphStatistics Graph::statistics() const {
 void Graph::debug_dot_print(const std::filesystem::path& path, const DebugPrintOptions& options) {
   const unsigned flags = options.flags();
   editor_->read([&](const Catalog&) {
-    launcher_->inspect(
-        [&](const Executable& it) { detail::print_dot(it.lowered().graph, path.string(), flags); });
+    const auto captured = launcher_->captured();
+    launcher_->inspect([&](const Executable& it) {
+      const auto& stages = it.lowered().stages;
+      const auto lock = captured->lock();
+      detail::print_dot(stages.size() == 1 ? stages[0].graph : captured->recording().graph,
+                        path.string(), flags);
+    });
   });
 }
 
@@ -163,14 +168,15 @@ c10::MempoolId_t Graph::pool() const {
 cudaGraph_t Graph::raw_cuda_graph() {
   return editor_->read([&](const Catalog&) {
     launcher_->settle();
-    return launcher_->inspect([](const Executable& it) { return it.lowered().graph; });
+    return launcher_->inspect([](const Executable& it) { return it.lowered().only_stage().graph; });
   });
 }
 
 cudaGraphExec_t Graph::raw_cuda_graph_exec() {
   return editor_->read([&](const Catalog&) {
     launcher_->settle();
-    return launcher_->inspect([](const Executable& it) { return it.raw(); });
+    return launcher_->inspect(
+        [](const Executable& it) { return it.raw(it.lowered().only_stage().step); });
   });
 }
 

@@ -32,6 +32,8 @@ class Parser {
     if (in_.take("buffer")) return read_buffer();
     if (in_.take("node")) return read_node();
     if (in_.take("edges")) return read_edges();
+    if (in_.take("check")) return read_stop(Stop::Kind::Check);
+    if (in_.take("call")) return read_stop(Stop::Kind::Call);
     if (in_.at("|")) return read_inner();
     if (!in_.take("results")) return read_outermost();
     while (read_access(program_.results)) {
@@ -175,6 +177,11 @@ class Parser {
     node.exclusive = in_.take("exclusive");
     node.urgent = in_.take("urgent");
     while (in_.take("uses")) node.addresses.push_back(in_.integer<uintptr_t>());
+  }
+
+  void read_stop(Stop::Kind kind) {
+    in_.expect("before");
+    program_.stops.push_back({kind, in_.integer<uint32_t>()});
   }
 
   void read_edges() {

@@ -24,6 +24,10 @@ class Printer {
       for (const Access& access : program_.results) print(access);
       out_ << '\n';
     }
+    for (const Stop& stop : program_.stops) {
+      out_ << (stop.kind == Stop::Kind::Check ? "check" : "call") << " before " << stop.node
+           << '\n';
+    }
     for (uint32_t i = 0; i < program_.nodes.size(); ++i) print_node(i);
     print_edges();
     return out_.str();

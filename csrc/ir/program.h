@@ -29,6 +29,20 @@ struct Buffer {
   bool operator==(const Buffer&) const = default;
 };
 
+/// A place where a replay returns to the host: the nodes before `node` are launched, and the rest
+/// are not yet.
+struct Stop {
+  enum class Kind : uint8_t {
+    Check,  ///< It waits for the values that the nodes so far have read.
+    Call,   ///< It calls a function.
+  };
+
+  Kind kind = Kind::Check;
+  uint32_t node = 0;
+
+  bool operator==(const Stop&) const = default;
+};
+
 /// A captured call as plain data. `text.h` prints and reads it.
 struct Program {
   std::vector<Buffer> buffers{};
@@ -36,6 +50,7 @@ struct Program {
   /// without a name hold what no operator launched, and may read any buffer that exists then.
   std::vector<Instruction> instructions{};
   std::vector<Access> results{};  ///< What a wrapper reads after the last node.
+  std::vector<Stop> stops{};      ///< In order. No check follows a call.
   /// Asking CUDA about these takes time, so a recording has none: `survey` adds them.
   std::vector<NodeFacts> nodes{};
   std::vector<Edge> edges{};

@@ -31,6 +31,7 @@ constexpr int64_t kMaxCountedWarmup = 16;  ///< Use counts fade, so an entry cou
 constexpr int64_t kCrowd = 64;
 constexpr int64_t kUsesInCrowd = 3;
 constexpr size_t kMaxPairs = 32;
+constexpr size_t kMaxPaths = 4;
 /// After this many new signatures in a row, a shape group is examined without waiting for a repeat.
 constexpr int kProbeStreak = 5;
 constexpr uint32_t kProbes = 2;
@@ -159,6 +160,7 @@ Action on(PolicyState& state, const event::Missed& call) {
   }
   if (!state.limits.may_capture) return Action::RunEagerly;
   if (call.observation == Observation::TapeUnfit) return Action::ExplainTape;
+  if (call.failed_paths >= kMaxPaths) return Action::GiveUp;
   if (call.observation == Observation::Capturable) {
     const bool is_free = is_within_allowance(state, signature.eager_calls);
     const Action action = attempt(state, Action::Capture, is_free);

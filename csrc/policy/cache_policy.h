@@ -98,6 +98,7 @@ struct Missed {
   size_t busy_pairs = 0;
   bool other_states = false;             ///< It has variants for states that may come back.
   std::optional<bool> guards_changed{};  ///< Set when it is sent again after `Action::CheckGuards`.
+  size_t failed_paths = 0;               ///< Its graphs whose checks have failed in this call.
 };
 
 struct Observed {
@@ -166,6 +167,9 @@ struct Transition {
   PolicyState state;
   Action action = Action::None;
 };
+
+/// Whether a graph whose checks have failed so many times in a row is still worth a try.
+inline bool is_worth_checking(int failures) { return failures < 32; }
 
 Transition next(PolicyState state, const Event& event);
 

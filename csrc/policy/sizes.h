@@ -20,6 +20,9 @@ struct CallSize {
 /// `None` if a graph would pay for a segment of this size.
 FallbackKind weigh_segment(const CallSize& size);
 
+/// Whether a graph may save so many bytes at each launch, to put them back if a check fails.
+inline bool is_cheap_to_undo(size_t bytes) { return bytes <= size_t{4} << 20; }
+
 /// Whether a capture may spend memory on overlap, if `max_memory` leaves `room` beyond its needs.
 bool has_room_for_overlap(int64_t room);
 

@@ -48,6 +48,7 @@ void Footprint::use(const at::Tensor& tensor, bool writes, const Instruction* us
     if (extent.bytes() == 0) return;
     if (Declared* declared = find_declared(extent.begin)) {
       (writes ? declared->touched.written : declared->touched.read) = true;
+      wrote_gradient_ |= writes && !is_input(tensor);
       return;
     }
     if (tensor.is_cuda() ? allocations_.find(extent.begin).bytes() > 0
@@ -100,6 +101,14 @@ bool Footprint::is_made(const at::Tensor& tensor) const {
 
 bool Footprint::is_made_on_cpu(const c10::Storage& storage) const {
   return made_on_cpu_.contains(storage.unsafeGetStorageImpl());
+}
+
+std::optional<std::vector<OutsideStorage>> Footprint::written() const {
+  if (wrote_gradient_) return std::nullopt;
+  std::vector<OutsideStorage> found;
+  std::ranges::copy_if(outside_.storages, std::back_inserter(found),
+                       [](auto& it) { return it.written && (it.on_gpu || !it.storage.expired()); });
+  return found;
 }
 
 Outside Footprint::outside() const {

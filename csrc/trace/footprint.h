@@ -52,6 +52,8 @@ class Footprint {
   /// The outside tensors that are still alive, and all outside memory. CPU memory that has been
   /// freed is left out: it can only have been the call's own.
   [[nodiscard]] Outside outside() const;
+  /// The outside memory that has been written. Nothing if a declared gradient has.
+  [[nodiscard]] std::optional<std::vector<OutsideStorage>> written() const;
 
  private:
   struct Declared {
@@ -65,6 +67,7 @@ class Footprint {
   std::map<uintptr_t, Declared> declared_;
   std::unordered_set<const c10::StorageImpl*> inputs_;
   RangeMap<bool> covered_;
+  bool wrote_gradient_ = false;
   Outside outside_;
   std::unordered_map<const c10::StorageImpl*, size_t> storage_index_;
   /// Weak references pin the addresses that are the keys.

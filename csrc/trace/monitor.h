@@ -23,6 +23,8 @@ class Monitor {
   virtual void leave_backward() {}
   /// Whether all that the call has computed on the CPU so far follows from what guards see.
   virtual bool is_self_contained() { return false; }
+  /// Whether the call can go on as in eager from a read at which its capture is left.
+  virtual bool allows_checks() { return false; }
   /// How many of the language's functions have been entered so far.
   virtual size_t functions_run() { return 0; }
   /// Whether this process is known to be the only rank of its collectives.

@@ -36,6 +36,16 @@ struct KernelPointer {
   bool seen_launched = false;  ///< The monitor saw the function that launched the kernel.
 };
 
+/// A value that a call has read from the GPU and gone on with, which a replay must check.
+struct Read {
+  static constexpr size_t kMost = 64;
+  static constexpr size_t kMostBytes = 256;
+
+  std::string bytes;
+  bool floating = false;  ///< Such a value is seldom the same twice.
+  Reason reason;          ///< For when it is not.
+};
+
 /// What a call did.
 struct Trace {
   /// In a capture every node is in one of these. Those without a name hold what no operator
@@ -49,8 +59,6 @@ struct Trace {
   size_t fft_plans = 0;                    ///< At most this many of cuFFT's plans were used.
   std::optional<c10::DeviceIndex> device;
   std::optional<Reason> objection;  ///< The first.
-  /// Whether an objection was about more than moving data between the GPU and the CPU.
-  bool firm_objection = false;
   bool several_devices = false;
   bool ran_backward = false;
   bool rnn_dropout = false;
@@ -65,6 +73,8 @@ struct Trace {
   std::vector<std::shared_ptr<const std::atomic<bool>>> inner_toggles;
   std::unordered_set<uint64_t> spent_nodes;  ///< Autograd nodes that a backward pass has freed.
   ModulesBySequence modules;
+  std::vector<Read> reads;
+  std::vector<OutsideStorage> undone;  ///< What it wrote before the last of those.
 
   // Only in a capture.
   Births births;

@@ -53,7 +53,7 @@ Tracer::Tracer(Monitor* monitor, Probe* probe)
 
 Tracer* Tracer::current() {
   auto* tracer = static_cast<Tracer*>(c10::ThreadLocalDebugInfo::get(compat::tracer_kind()));
-  return tracer == nullptr || tracer->stopped_ ? nullptr : tracer;
+  return tracer == nullptr || tracer->stopped_ || tracer->paused_ ? nullptr : tracer;
 }
 
 bool Tracer::in_operator() { return Context::open != nullptr; }
@@ -66,18 +66,17 @@ std::string Tracer::module() {
   return monitor_ == nullptr ? std::string() : monitor_->module();
 }
 
-void Tracer::object(Reason reason, bool firm) {
+void Tracer::object(Reason reason) {
   if (stopped_) return;
   {
     const std::lock_guard lock(mutex_);
-    if (trace_.objection && (trace_.firm_objection || !firm)) return;
+    if (trace_.objection) return;
   }
   if (reason.module.empty()) reason.module = module();
   if (reason.location.empty() && monitor_ != nullptr) reason.location = monitor_->location();
   {
     const std::lock_guard lock(mutex_);
     if (!trace_.objection) trace_.objection = std::move(reason);
-    trace_.firm_objection |= firm;
   }
   if (probe_ != nullptr) probe_->on_objection();
 }
@@ -129,6 +128,7 @@ std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& 
   try {
     tracer->start_operator(*context, event);
   } catch (const std::exception& error) {
+    tracer->end_read(*context);
     context->outermost->record.understood = false;
     tracer->object(because("could not be traced at " + facts->name + ": " + error.what(),
                            "Keep that operator outside the wrapped call."));
@@ -206,9 +206,11 @@ void Tracer::start_operator(Context& context, const at::RecordFunction& event) {
     }
     note_libraries(facts, arguments_of(facts, event));
   }
-  if (probe_ == nullptr) return;
-  if (outermost || !facts.delegates) record_operands(context, event);
-  probe_->before({facts, event, context.record, record, outermost, context.uploads_constant});
+  if (probe_ != nullptr) {
+    if (outermost || !facts.delegates) record_operands(context, event);
+    probe_->before({facts, event, context.record, record, outermost, context.uploads_constant});
+  }
+  if (context.reads) note_read(context, event);
 }
 
 void Tracer::note_births(const Context& context) {
@@ -228,6 +230,7 @@ void Tracer::end_operator(Context& context, const at::RecordFunction& event) {
   Instruction& record = context.outermost->record;
   const bool outermost = context.outermost == &context;
   context.outermost->prefilling -= facts.prefills ? 1 : 0;
+  end_read(context);
   bool result_on_cpu = false;
   bool casts_input = false;
   for (const c10::IValue& value : results_of(facts, event)) {

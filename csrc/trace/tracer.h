@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,13 @@ class Probe {
   virtual void before_backward() = 0;
   /// The call has made another stream the current one.
   virtual void on_stream_change() = 0;
+  /// Whether it is a wrapper's, and in progress. The call is to act as it does in eager.
+  [[nodiscard]] virtual bool is_hidden() const = 0;
+  /// Runs what has been captured, and returns the bytes in `source`. Until `end_read`, the current
+  /// stream is one on which an operator can read them too. Nothing is left of that run after it.
+  /// With an empty `source` nothing runs, and the operator will read what happens to be there.
+  virtual std::string begin_read(Extent source, std::span<const OutsideStorage> written) = 0;
+  virtual void end_read() = 0;
   /// What comes next cannot be captured.
   virtual void on_objection() = 0;
   /// How many nodes have been captured, as far as the current stream shows; nothing once the
@@ -46,6 +54,14 @@ class Probe {
   /// Every word in a node that may be an address, and those that must be if they point anywhere.
   virtual std::vector<uintptr_t> addresses(uint32_t node) = 0;
   virtual std::vector<uintptr_t> pointers(uint32_t node) = 0;
+};
+
+/// The reads that a trace takes for checks, and not for objections.
+struct CheckedReads {
+  /// If these are given, no others. Floating-point values are checked only then.
+  const std::vector<Read>* expected = nullptr;
+  /// If this is given, it is all that the call may have written before one.
+  const std::vector<OutsideStorage>* undone = nullptr;
 };
 
 Reason several_devices_reason();
@@ -75,9 +91,29 @@ class Tracer : public c10::DebugInfoBase {
   /// Called with the sequence number of each autograd node that is about to run.
   std::function<void(uint64_t)> on_backward_node;
 
+  /// Without these, every read is an objection.
+  std::optional<CheckedReads> checks;
+  /// Whether the objection is only that a read was not as expected.
+  [[nodiscard]] bool met_other_value() const { return met_other_value_; }
+  /// Says that the value of this thread's next read is of no concern to the rest of the call.
+  void pass_over_read() { passes_over_read_ = true; }
+
+  /// While it lives, what the call does is no part of the trace.
+  class Pause {
+   public:
+    explicit Pause(Tracer& tracer) : tracer_(tracer) { tracer_.paused_ = true; }
+    ~Pause() { tracer_.paused_ = false; }
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+
+   private:
+    Tracer& tracer_;
+  };
+
   /// Notes why the call cannot be captured, with the module and line if the reason has none.
-  void object(Reason reason, bool firm = true);
+  void object(Reason reason);
   [[nodiscard]] bool captures() const { return probe_ != nullptr; }
+  [[nodiscard]] bool hides_capture() const { return captures() && probe_->is_hidden(); }
 
   // What the monitor tells of work that is no operator. These are in tracer_launches.cpp.
 
@@ -106,6 +142,11 @@ class Tracer : public c10::DebugInfoBase {
   void note_libraries(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);
   void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
   void note_transfer(Context& context, const at::RecordFunction& event);
+  // In tracer_reads.cpp.
+  void note_read(Context& context, const at::RecordFunction& event);
+  [[nodiscard]] bool may_check(const Context& context) const;
+  void end_read(Context& context);
+
   bool is_constant_upload(const at::Tensor& target, const at::Tensor& source);
   void note_view(const Context& context, const at::RecordFunction& event);
   void note_cast(const Context& context, const at::RecordFunction& event);
@@ -126,6 +167,9 @@ class Tracer : public c10::DebugInfoBase {
   std::weak_ptr<Tracer> self_;
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> foreign_cpu_data_ = false;  ///< An unknown operator has written on the CPU.
+  std::atomic<bool> paused_ = false;
+  bool passes_over_read_ = false;
+  bool met_other_value_ = false;
   std::atomic<int> open_launches_ = 0;
   std::mutex mutex_;
   BufferLog buffers_;

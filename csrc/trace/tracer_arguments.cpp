@@ -15,15 +15,12 @@ void Tracer::note_transfer(Context& context, const at::RecordFunction& event) {
   const auto arguments = arguments_of(facts, event);
   const at::Tensor& first = arguments[0].toTensor();
   const at::Tensor& source = facts.copies ? arguments[1].toTensor() : first;
-  const std::string by = " (" + context.outermost->record.name + ")";
-  if (source.is_cuda() && (facts.reads_to_host || (first.is_cpu() && first.numel() > 0))) {
-    object(because("reads a value from the GPU" + by,
-                   "Keep the value on the GPU (torch.where, a mask), or read it outside the call."),
-           false);
-  }
+  context.reads =
+      source.is_cuda() && (facts.reads_to_host || (first.is_cpu() && first.numel() > 0));
   if (!facts.copies || !source.is_cpu() || !first.is_cuda() || first.numel() == 0) return;
   context.uploads_constant = is_constant_upload(first, source);
-  if (!context.uploads_constant) return object(upload_reason(by), false);
+  if (!context.uploads_constant)
+    return object(upload_reason(" (" + context.outermost->record.name + ")"));
   const std::lock_guard lock(mutex_);
   trace_.constants = fingerprint_of_contents(source, trace_.constants + 1);
 }

@@ -22,6 +22,7 @@ struct Tracer::Context : at::ObserverContext {
   bool autocasts = false;
   bool given_leaf_input = false;  ///< One whose cast autocast would keep.
   bool uploads_constant = false;
+  bool reads = false;        ///< It moves data from the GPU to the CPU.
   int prefilling = 0;        ///< How many operators that prefill are open, at any depth.
   size_t functions_run = 0;  ///< The monitor's count at its start.
   at::Tensor subject;        ///< The first argument, where the end needs it.

@@ -20,6 +20,7 @@
 namespace cudagraph_ext::detail {
 
 class Call;
+class Invocation;
 class WrapperRules;
 struct Toggle;
 
@@ -60,11 +61,19 @@ class Watch {
   virtual bool reads_gradients() { return false; }
 };
 
+/// The way into a result: at each level, which of how many items.
+using ResultPlace = std::vector<std::pair<size_t, size_t>>;
+
 /// A monitor that also notes what a replay would skip.
 class EffectMonitor : public Monitor {
  public:
   /// Called before the followed code does something that a graph cannot hold.
   std::function<void(Reason)> on_objection;
+
+  /// Called in place of a function that replays call for real. Without it, the function just runs.
+  std::function<void(Invocation&)> on_call_step;
+  /// Called before a read whose value goes nowhere but to this place in the result.
+  std::function<void(const at::Tensor&, ResultPlace)> on_returned_read;
 
   /// Stops following once the call has returned. It may still object.
   virtual void finish() {}
@@ -81,8 +90,6 @@ class EffectMonitor : public Monitor {
   [[nodiscard]] virtual bool is_native() const { return false; }
   /// Whether the call set something up, such as by compiling, and so says little about the next.
   [[nodiscard]] virtual bool disturbed() const { return false; }
-  /// Whether the call asked if it is being captured, and so may take another path when it is.
-  [[nodiscard]] virtual bool asked_if_capturing() const { return false; }
   /// Whether the call ran a compiler's code, which may be made anew for other sizes.
   [[nodiscard]] virtual bool specializes() const { return true; }
   /// Whether code outside torch may have kept the address of a tensor.
@@ -116,6 +123,21 @@ struct Refusal {
   Reason reason;
 };
 
+/// A call step that a followed call has come to.
+class Invocation {
+ public:
+  virtual ~Invocation() = default;
+
+  /// The function with its arguments. `watch` knows the objects that existed before the call.
+  /// Throws Refusal if a replay could not make the same invocation.
+  virtual Result take_apart(Watch& watch) = 0;
+  /// Runs it, unfollowed.
+  virtual void run() = 0;
+  /// Throws Refusal for anything but tensors, nothing, and containers of those.
+  virtual Result result() = 0;
+  virtual void set_result(const ResultShape& shape, at::TensorList tensors) = 0;
+};
+
 /// One call as a frontend (Python, TorchScript, a C++ callable) presents it to the engine. The
 /// frontend fills `signature` with the arguments' structure and plain values, and `inputs` with
 /// their tensors; the engine adds the rest. The result stays in the call.
@@ -142,6 +164,9 @@ class Call {
   virtual void run() = 0;
   /// Runs it on arguments like the caller's that hold `tensors` in place of `inputs`.
   virtual void run_with(at::TensorList tensors) = 0;
+  /// After a `run_with` that stays the call's only run: gives the caller's arguments what was done
+  /// to their copies, and puts them and `inputs` wherever those or the tensors have been kept.
+  virtual void put_back_arguments() {}
   /// Runs a target that cannot be captured whole, after listing its segments anew if that is asked
   /// for. Returns whether any of them was called.
   virtual bool run_segments(bool /*list_anew*/) {
@@ -160,6 +185,13 @@ class Call {
   virtual Tensors result_tensors(Watch& watch) = 0;
   /// The same for any result, as far as they can be found.
   virtual Tensors peek_result() = 0;
+
+  // A frontend needs these two if its monitors tell of call steps and returned reads.
+  /// Runs what an `Invocation` was taken apart into, and answers as its `result`.
+  virtual Result invoke(const ResultShape& /*function*/, at::TensorList /*tensors*/) { return {}; }
+  /// Has the number at this place of the result be read from `tensor` whenever the result is put
+  /// together. Throws Refusal if there is none.
+  virtual void return_read(const ResultPlace& /*place*/, const at::Tensor& /*tensor*/) {}
 
   virtual std::shared_ptr<Watch> watch() = 0;
   virtual std::unique_ptr<EffectMonitor> make_monitor() = 0;

@@ -20,13 +20,6 @@ namespace {
 /// A launch of more nodes than this takes long enough to let other threads have the interpreter.
 constexpr size_t kLongLaunch = 32;
 
-void mark_spent(at::TensorList outputs, const std::vector<size_t>& spent) {
-  const auto node = compat::make_node<torch::autograd::Error>(
-      "Trying to backward through the graph a second time: the wrapped call has run this backward "
-      "pass already, and its saved tensors have been freed.");
-  for (const size_t index : spent) torch::autograd::set_history(outputs[index], node);
-}
-
 }  // namespace
 
 // The pool's memory can go back to the device only if no block of it is held when the graph goes.
@@ -85,6 +78,7 @@ Match CapturedCall::check(at::TensorList tensors) const {
 
 Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Position>* positions,
                           Padding* padding) {
+  if (!steps.empty()) return run_steps(call, tensors);
   Pool& pool = *recording().pool;
   const c10::cuda::CUDAGuard device(pool.device());
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(pool.device());
@@ -94,7 +88,8 @@ Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Positi
     lending = std::unique_lock(loan->mutex, std::try_to_lock);
     if (!lending) throw StillOnLoan();
   }
-  Tensors dropped = gradients.drop(outputs);
+  const bool checks = !recording().checks.empty();
+  Tensors dropped = checks ? Tensors() : gradients.drop(outputs);
   if (loan != nullptr) {
     if (std::exchange(launched_, true) && !loan->is_over(stream)) {
       gradients.undo_drop(outputs);
@@ -103,17 +98,17 @@ Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Positi
     loan->begin(stream);
   }
 
-  Copies gather(backups.begin(), backups.end());
-  gather.append(call.refills.begin(), call.refills.end());
+  Copies all;
+  const Outputs::Storages storages = outputs.allocate(all);
+  Copies gather(call.refills.begin(), call.refills.end());
   Copies scatter;
-  inputs.gather(tensors, gather);
-  inputs.scatter(tensors, scatter);
-  const Outputs::Storages storages = outputs.allocate(scatter);
+  add_transfers(0, tensors, all, {}, gather, scatter);
   if (padding != nullptr) padding->reshape(*this, tensors, gather, scatter);
   const size_t first_rng_store = gather.size();
   const auto launch = [&] { launcher->launch(gather, scatter, stream, launch_options()); };
   // A launch may wait for a generator that a capture holds, and that capture for the interpreter.
-  if (source->size() > kLongLaunch || !recording().rng_states.empty() || CaptureTurn::is_taken()) {
+  if (checks || source->size() > kLongLaunch || !recording().rng_states.empty() ||
+      CaptureTurn::is_taken()) {
     call.frontend.unlocked(launch);
   } else {
     launch();
@@ -123,6 +118,24 @@ Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Positi
   for (size_t i = first_rng_store; positions != nullptr && i < gather.size(); i += 2) {
     positions->push_back({gather[i].value, gather[i + 1].value});
   }
+  dropped.clear();
+  Tensors built = publish(storages, tensors);
+  gradients.after_launch(built);
+  built.resize(result_count);
+  if (padding != nullptr) padding->trim(built, tensors);
+  mark_spent(built);
+  return built;
+}
+
+void CapturedCall::mark_spent(at::TensorList built) const {
+  if (spent.empty()) return;
+  const auto node = compat::make_node<torch::autograd::Error>(
+      "Trying to backward through the graph a second time: the wrapped call has run this backward "
+      "pass already, and its saved tensors have been freed.");
+  for (const size_t index : spent) torch::autograd::set_history(built[index], node);
+}
+
+Tensors CapturedCall::publish(const Outputs::Storages& storages, at::TensorList tensors) {
   inputs.bump_versions(tensors);
   for (const auto& [tensor, bumps] : version_bumps) {
     set_version(*tensor._unsafe_get_target(), version_of(*tensor._unsafe_get_target()) + bumps);
@@ -132,15 +145,9 @@ Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Positi
     for (const c10::Storage& storage : storages) {
       if (storage) c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(), side);
     }
-    if (loan != nullptr) loan->lose_track();
+    if (outputs.loan() != nullptr) outputs.loan()->lose_track();
   }
-  dropped.clear();
-  Tensors built = outputs.build(storages, tensors);
-  gradients.after_launch(built);
-  built.resize(result_count);
-  if (padding != nullptr) padding->trim(built, tensors);
-  if (!spent.empty()) mark_spent(built, spent);
-  return built;
+  return outputs.build(storages, tensors);
 }
 
 }  // namespace cudagraph_ext::detail

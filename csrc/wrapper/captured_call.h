@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "call.h"
 #include "inputs.h"
 #include "outputs.h"
+#include "steps/step_recorder.h"
 
 namespace cudagraph_ext::detail {
 
@@ -40,9 +42,16 @@ struct CapturedCall {
   [[nodiscard]] Match check(at::TensorList tensors) const;
   /// Replays it on the current stream, and returns the tensors of the result. `positions` gets
   /// where each generator stood. With `padding`, the launch pads the tensors and trims the result.
-  /// Throws StillOnLoan, before it does anything, if it must not.
+  /// Throws StillOnLoan, PoolRetired or CheckFailed, and leaves no trace, if it must not.
   Tensors run(Call& call, at::TensorList tensors, std::vector<Position>* positions = nullptr,
               Padding* padding = nullptr);
+
+  // These, and the private members for steps, are in steps/replay_steps.cpp.
+  /// Once it has its source and its steps: finds what each launch must copy.
+  void plan_steps();
+  /// `all` are the copies of its outputs, and `returned` is from the function before that launch.
+  void add_transfers(size_t step, at::TensorList tensors, const Copies& all,
+                     at::TensorList returned, Copies& gather, Copies& scatter) const;
 
   [[nodiscard]] const Recording& recording() const { return source->recording(); }
 
@@ -58,15 +67,28 @@ struct CapturedCall {
   size_t result_count = 0;
   /// Results whose tape the call's own backward pass has used up.
   std::vector<size_t> spent;
-  /// Made before the first node: what the call is about to overwrite, for a recomputation.
+  /// Made before the first node: what the call is about to overwrite, for a recomputation or in
+  /// case a check fails.
   std::vector<Copy> backups;
   std::vector<c10::Storage> backup_storage;
   bool rnn_dropout = false;
   std::optional<uint64_t> fft_plan_losses;  ///< As of its capture, if it uses any plan.
   /// For each wrapper inside it, whether that has disabled nodes, which this graph would run.
   std::vector<std::shared_ptr<const std::atomic<bool>>> inner_toggles;
+  std::vector<Reason> reads;      ///< What to say of each, if its value keeps changing.
+  std::atomic<int> failures = 0;  ///< Launches in a row that have failed a check.
+  std::vector<CapturedStep> steps;
+  size_t launches = 1;           ///< Launch steps, but for those at the end with nothing to do.
+  std::shared_ptr<Watch> watch;  ///< Must still hold after each call step.
 
  private:
+  /// Moves versions on, and builds the outputs.
+  Tensors publish(const Outputs::Storages& storages, at::TensorList tensors);
+  void mark_spent(at::TensorList built) const;
+  Tensors run_steps(Call& call, at::TensorList tensors);
+  Tensors call_function(Call& call, const CapturedStep& step, at::TensorList built);
+
+  std::atomic<bool> busy_ = false;
   /// Whoever holds a gradient before the first launch took it from the capture, and awaits it.
   bool launched_ = false;
   std::vector<std::pair<const void*, bool>>

@@ -24,8 +24,7 @@ void Dispatch::run() {
   variants.reset();
   if (!stale_.empty()) {
     const std::lock_guard lock(cache_.mutex);
-    const auto is_stale = [&](const Variant& v) { return std::ranges::count(stale_, v) > 0; };
-    cache_.remove(*entry_, is_stale, dropped_);
+    cache_.remove_stale(*entry_, stale_, dropped_);
   }
   stale_.clear();
   if (entry_) {
@@ -53,7 +52,7 @@ bool Dispatch::replay(const Variants& variants) {
     if (match == Match::Gone) stale_.push_back(variant);
     if (match != Match::Holds) continue;
     if (!variant.captured && !variant.seen->vetted &&
-        (variant.seen->cannot_be_left() || call_.toggles || has_graphs(*variant.family))) {
+        (variant.seen->cannot_be_left() || !variant.seen->steps.empty() || call_.toggles)) {
       stale_.push_back(variant);  // It may have to be repeated, so it is observed once more.
       continue;
     }
@@ -73,6 +72,9 @@ bool Dispatch::replay(const Variants& variants) {
     } catch (const PoolRetired&) {
       run_call();  // Another thread's call has tensors in the pool; nothing has run.
       return true;
+    } catch (const CheckFailed& failure) {
+      note_failure(variant, failure);
+      continue;
     } catch (const StillOnLoan&) {
       // The memory stays the caller's, and the next graph hands out copies.
       variant.seen->lends = false;
@@ -81,7 +83,9 @@ bool Dispatch::replay(const Variants& variants) {
       if (context_->may_capture()) stale_.push_back(variant);
       continue;
     }
+    variant.captured->failures.store(0, std::memory_order_relaxed);
     const std::lock_guard lock(cache_.mutex);
+    if (!stale_.empty()) cache_.remove_stale(*entry_, stale_, dropped_);
     visit_family(*variant.family);
     advance(event::Replayed{variant.captured->launcher->gpu_time()});
     entry_->group->traffic.note_call(true);
@@ -90,9 +94,15 @@ bool Dispatch::replay(const Variants& variants) {
   return false;
 }
 
-bool Dispatch::has_graphs(const Family& family) {
+void Dispatch::note_failure(const Variant& variant, CheckFailed failure) {
+  if (std::ranges::count(failed_paths_, variant.seen.get()) == 0) {
+    failed_paths_.push_back(variant.seen.get());
+  }
+  if (!is_worth_checking(++variant.captured->failures) && context_->may_capture()) {
+    stale_.push_back(variant);
+  }
   const std::lock_guard lock(cache_.mutex);
-  return family.history.captures > 0;
+  entry_->changing_read = variant.captured->reads[failure.read];
 }
 
 Gate::Inside Dispatch::enter_gate() {
@@ -214,16 +224,17 @@ void Dispatch::find_family() {
     lock.unlock();
     const Match match = precedent->watch->check(call_);
     if (match == Match::Holds && precedent->watch->is_current()) precedent_ = precedent;
-    // Only a padded member has run on the side first. Any other is observed: if its capture met a
-    // surprise, it could neither be repeated nor be left without a trace.
-    may_presume_ =
-        padding_ != nullptr && precedent_ && precedent->vetted && precedent->held->holds();
+    may_presume_ = precedent_ && precedent->vetted && precedent->held->holds() &&
+                   (padding_ != nullptr || failed_paths_.empty());
     lock.lock();
     if (match == Match::Gone) std::erase(group.families, family);
     if (match != Match::Holds) continue;
     family_ = family;
     visit_family(*family);
     may_presume_ &= precedent->tape_cause == nullptr && !*cache_.inner_hooks;
+    // A padded signature that needs an observation gets it on the side.
+    may_presume_ &= padding_ != nullptr || (precedent->generalizes && vouches(family->history) &&
+                                            !entry_->needs_observation);
     break;
   }
   lock.unlock();
@@ -235,7 +246,8 @@ void Dispatch::miss(std::optional<bool> guards_changed) {
   const Seen seen = !ready_                         ? (may_presume_ ? Seen::Precedent : Seen::None)
                     : ready_->tape_cause != nullptr ? Seen::TapeUnfit
                                                     : Seen::Capturable;
-  act(decide(event::Missed{seen, busy_pairs_, other_states_, guards_changed}));
+  act(decide(
+      event::Missed{seen, busy_pairs_, other_states_, guards_changed, failed_paths_.size()}));
 }
 
 void Dispatch::run_segments() {
@@ -250,12 +262,17 @@ void Dispatch::fall_back(const Fallback& fallback) {
 }
 
 void Dispatch::give_up() {
-  Reason reason = differing_ ? differing_->difference()
-                             : Reason{"", "its operators, or the address of a tensor,", "", ""};
-  reason.cause = "finds " + reason.cause + " changed too often to keep a graph";
-  reason.remedy =
-      "Keep a value that changes in a GPU tensor, and change that in place; for a "
-      "learning rate, use cg.capturable.";
+  std::unique_lock lock(cache_.mutex);
+  std::optional<Reason> reason = std::exchange(entry_->changing_read, std::nullopt);
+  lock.unlock();
+  if (!reason) {
+    reason = differing_ ? differing_->difference()
+                        : Reason{"", "its operators, or the address of a tensor,", "", ""};
+    reason->cause = "finds " + reason->cause + " changed too often to keep a graph";
+    reason->remedy =
+        "Keep a value that changes in a GPU tensor, and change that in place; for a "
+        "learning rate, use cg.capturable.";
+  }
   const Fallback split{FallbackKind::Segments, std::move(reason), {}, {}};
   refuse(split);
   fall_back(split);

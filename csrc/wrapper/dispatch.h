@@ -29,10 +29,10 @@ class Dispatch {
  private:
   [[nodiscard]] ShapeGroup* shape_group() const { return (entry_ ? entry_->group : group_).get(); }
   bool replay(const Variants& variants);
-  bool has_graphs(const Family& family);
   Gate::Inside enter_gate();
   void run_call(EffectMonitor* monitor = nullptr);
   void launch(const Variant& variant);
+  void note_failure(const Variant& variant, CheckFailed failure);
   /// Hold the cache's lock for the first two of these.
   Action advance(const Event& event);
   void visit_family(Family& family);
@@ -48,6 +48,7 @@ class Dispatch {
 
   // In dispatch_capture.cpp.
   void observe_call(bool warm);
+  Verdict judge_floats(const std::shared_ptr<Observation>& seen);
   void join_family(const std::shared_ptr<Observation>& seen);
   void drop_dead_variants();
   void capture_member();
@@ -89,6 +90,7 @@ class Dispatch {
   Variants stale_;
   Dropped dropped_;
   size_t busy_pairs_ = 0;
+  std::vector<const Observation*> failed_paths_;
   event::Took::Work work_ = event::Took::Work::Eager;
   bool replayed_ = false;
 };

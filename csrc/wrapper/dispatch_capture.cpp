@@ -41,6 +41,16 @@ void Dispatch::observe_call(bool warm) {
   Verdict verdict =
       observe(call_, {cache_.segment, warm, precedent_ ? precedent_->watch : nullptr});
   inside.reset();
+  if (const auto* found = std::get_if<std::shared_ptr<Observation>>(&verdict)) {
+    const std::shared_ptr<Observation> seen = *found;
+    if (seen->reads_floats()) verdict = judge_floats(seen);
+    if (padding_ != nullptr && !seen->steps.empty()) {
+      context_->padder.exclude_shape_group(call_.signature);
+      context_->explain(call_, because("is not padded, since it has a call step or returns a read",
+                                       "Do those outside the wrapped call."));
+      verdict = Unsettled{};
+    }
+  }
   {
     const std::lock_guard lock(cache_.mutex);
     const auto* unsettled = std::get_if<Unsettled>(&verdict);
@@ -50,6 +60,22 @@ void Dispatch::observe_call(bool warm) {
   }
   dropped_.clear();
   if (auto* fallback = std::get_if<Fallback>(&verdict)) refuse(std::move(*fallback));
+}
+
+/// Such a call is captured only once two observations agree.
+Verdict Dispatch::judge_floats(const std::shared_ptr<Observation>& seen) {
+  std::unique_lock lock(cache_.mutex);
+  const auto earlier = entry_ ? std::exchange(entry_->reads, seen->reads) : std::nullopt;
+  const bool waits = entry_ && !earlier && entry_->group->history.refusals == 0;
+  lock.unlock();
+  if (waits) return Unsettled{};
+  const auto is_new = [&](const Read& read) {
+    return read.floating &&
+           (!earlier || std::ranges::count(*earlier, read.bytes, &Read::bytes) == 0);
+  };
+  const auto changing = std::ranges::find_if(seen->reads, is_new);
+  if (changing == seen->reads.end()) return seen;
+  return Fallback{FallbackKind::Segments, changing->reason, {}, seen->watch};
 }
 
 /// Hold the cache's lock.
@@ -100,8 +126,7 @@ void Dispatch::drop_dead_variants() {
       const auto kept = std::make_shared<const Variants>(std::move(dead));
       dropped_.push_back(kept);
       lock.lock();
-      cache_.remove(
-          *entry, [&](auto& v) { return std::ranges::count(*kept, v) > 0; }, dropped_);
+      cache_.remove_stale(*entry, *kept, dropped_);
     }
     lock.unlock();
     dropped_.clear();
@@ -109,7 +134,7 @@ void Dispatch::drop_dead_variants() {
 }
 
 void Dispatch::capture_member() {
-  Call& call = padded_call();
+  Call& call = padding_ != nullptr ? padded_call() : call_;
   std::unique_lock lock(cache_.mutex);
   const bool presumes =
       precedent_->generalizes && vouches(family_->history) && !entry_->needs_observation;
@@ -127,6 +152,7 @@ void Dispatch::capture_member() {
     seen->bytes = static_cast<size_t>(bytes);
     return capture(seen);
   }
+  if (padding_ == nullptr) return observe_call(true);
   const auto observed = observe_padded(*precedent_);
   observed ? capture(observed) : run_call();
 }
@@ -157,8 +183,8 @@ std::optional<Dispatch::Memory> Dispatch::find_memory(const Observation& seen) {
   {
     const std::lock_guard lock(cache_.mutex);
     // A stray kernel of an extension's would run at once, in the memory of other graphs.
-    const bool isolated = seen.foreign || !current_options().enable_memory_pooling ||
-                          (seen.may_leave && !entry_->group->history.captured);
+    const bool isolated =
+        seen.foreign || seen.steps.resumes || !current_options().enable_memory_pooling;
     memory.has_own_pool = (seen.needs_tape || seen.leaves_alive) && !seen.foreign &&
                           (isolated || !cache_.must_share_pool(*entry_, *family_, dropped_));
     settings.shares_pool = !isolated && !memory.has_own_pool;
@@ -253,6 +279,12 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   Call& call = padding_ != nullptr ? padded_call() : call_;
   CaptureOutcome outcome = record(call, *seen, *context_, *std::move(turn), memory->settings);
   if (const auto* eager = std::get_if<RanEagerly>(&outcome)) {
+    if (eager->on_other_path) {
+      forget(seen, std::nullopt, memory->has_lost_shared_pool());
+      const std::lock_guard lock(cache_.mutex);
+      entry_->changing_read = eager->reason;
+      return;
+    }
     // An observed call that its own capture does not repeat speaks for no other.
     return forget(seen, eager->reason, !seen->presumed || memory->has_lost_shared_pool());
   }
@@ -268,7 +300,13 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
     memory->lease->tenants.push_back(variant.pair);
     if (!tried) unused.reset();  // The forward call has the lease now.
   }
-  if (!tried) launch(variant);
+  try {
+    if (!tried) launch(variant);
+  } catch (const CheckFailed& failure) {
+    note_failure(variant, failure);
+    forget(seen, std::nullopt, false);
+    return run_call();
+  }
   replayed_ = true;
   once != nullptr ? forget(seen, once->reason, memory->has_lost_shared_pool())
                   : keep(variant, *memory, pattern, peak_bytes);
@@ -300,7 +338,10 @@ void Dispatch::keep(const Variant& variant, const Memory& memory, uint64_t patte
     pool->retire();
     return drop_dead_variants();
   }
-  if (!variant.pair && variant.captured->outputs.loan() == nullptr) context_->memory.share(pool);
+  if (!variant.pair && variant.captured->outputs.loan() == nullptr &&
+      variant.captured->launches == 1) {
+    context_->memory.share(pool);
+  }
   {
     const std::lock_guard lock(cache_.mutex);
     const auto is_draft = [&](const Variant& v) { return v.seen == variant.seen && !v.captured; };
@@ -308,6 +349,7 @@ void Dispatch::keep(const Variant& variant, const Memory& memory, uint64_t patte
     cache_.add(*entry_, variant, dropped_);
     if (variant.has_own_pool) entry_->group->pool_owners.push_back(entry_);
     entry_->needs_observation = false;
+    entry_->changing_read.reset();
     ++family_->history.captures;
     add_pattern(*family_, pattern);
     if (variant.captured->inputs.bytes() >= family_->input_bytes) {

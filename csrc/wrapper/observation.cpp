@@ -33,11 +33,6 @@ InputState::History history_of(const at::Tensor& tensor) {
   return {node.get(), node->tensor_pre_hooks().size() + node->retains_grad_hooks().size()};
 }
 
-std::optional<c10::Stream> current_stream(const Call& call) {
-  return may_use_gpu(call) ? std::optional(c10::cuda::getCurrentCUDAStream().unwrap())
-                           : std::nullopt;
-}
-
 bool may_have_gradient(const at::Tensor& tensor) {
   return tensor.requires_grad() ? tensor.is_leaf() || tensor.retains_grad()
                                 : tensor.unsafeGetTensorImpl()->grad().defined();
@@ -146,13 +141,11 @@ void learn_for_family(Observation& seen, Tracer& tracer, const EffectMonitor& mo
   const Trace& trace = tracer.trace();
   seen.pattern = pattern_of(trace);
   seen.generalizes = !seen.foreign && !trace.launched && !monitor.specializes() &&
-                     trace.streams.empty() && !autotunes() &&
+                     trace.streams.empty() && !autotunes() && seen.steps.empty() &&
+                     !seen.reads_floats() &&
                      std::ranges::all_of(trace.instructions, &Instruction::understood);
-  Footprint held(tracer.allocations());
-  for (const at::Tensor& tensor : seen.watch->tensors()) {
-    if (is_plain(*tensor.unsafeGetTensorImpl())) held.use(tensor, false, nullptr);
-  }
-  seen.held = std::make_shared<const Outside>(held.outside());
+  seen.held =
+      std::make_shared<const Outside>(guard_all(seen.watch->tensors(), tracer.allocations()));
   seen.drew = trace.drew;
   seen.generators = trace.generators;
   seen.rounding = trace.rounding;
@@ -162,6 +155,20 @@ void learn_for_family(Observation& seen, Tracer& tracer, const EffectMonitor& mo
 
 bool may_use_gpu(const Call& call) {
   return call.inputs.empty() || std::ranges::any_of(call.inputs, &at::Tensor::is_cuda);
+}
+
+std::optional<c10::Stream> current_stream(const Call& call) {
+  return may_use_gpu(call) && c10::cuda::CUDACachingAllocator::get()->initialized()
+             ? std::optional(c10::cuda::getCurrentCUDAStream().unwrap())
+             : std::nullopt;
+}
+
+Outside guard_all(at::TensorList tensors, const Allocations& allocations) {
+  Footprint held(allocations);
+  for (const at::Tensor& tensor : tensors) {
+    if (is_plain(*tensor.unsafeGetTensorImpl())) held.use(tensor, false, nullptr);
+  }
+  return held.outside();
 }
 
 InputState::InputState(at::TensorList tensors) {
@@ -267,6 +274,8 @@ Verdict observe(Call& call, ObservationSettings settings) {
   for (const Extent extent : inputs.extents(call.inputs)) tracer.footprint().declare(extent);
   tracer.footprint().declare_inputs(call.inputs);
   monitor->on_objection = [&](Reason reason) { tracer.object(std::move(reason)); };
+  if (!settings.backward) tracer.checks.emplace();
+  StepObserver steps(call.user_call(), *before, tracer, *monitor);
   run_eagerly(call, monitor.get());
   monitor->finish();
   tracing->stop();
@@ -294,12 +303,9 @@ Verdict observe(Call& call, ObservationSettings settings) {
     return Unsettled{};
   }
 
-  // A call that asks whether it is captured may not move data when it is.
-  seen->asked_if_capturing = monitor->asked_if_capturing();
-  seen->may_leave = trace.objection && !trace.firm_objection && seen->asked_if_capturing;
   std::optional<Reason> reason = seen->watch->objection();
   if (!reason) reason = audit_inputs(call.inputs, *seen->watch);
-  if (!reason && !seen->may_leave) reason = trace.objection;
+  if (!reason) reason = trace.objection;
   if (!reason && changed) reason = changed_state(*before);
   if (!reason && (Modes::current() != modes || current_stream(call) != stream)) {
     reason = because("leaves a mode, the current stream or one of torch's flags changed",
@@ -310,6 +316,8 @@ Verdict observe(Call& call, ObservationSettings settings) {
   Tensors result;
   try {
     if (!reason) result = call.result_tensors(*seen->watch);
+    seen->needs_tape = needs_tape(result, trace);
+    if (!reason) seen->steps = steps.finish(outside, seen->needs_tape);
   } catch (const Refusal& refusal) {
     reason = refusal.reason;
   }
@@ -320,13 +328,14 @@ Verdict observe(Call& call, ObservationSettings settings) {
   if (settings.segment) {
     if (auto fallback = judge_size(tracer, inputs.bytes(), result)) return *fallback;
   }
-  seen->needs_tape = needs_tape(result, trace);
   for (const at::Tensor& tensor : result) {
     if (tensor.defined()) tracer.allocations().forget(address(storage_data(tensor.storage())));
   }
   seen->leaves_alive = tracer.allocations().live_count() > 0;
   seen->fingerprint = trace.fingerprint;
   seen->constants = trace.constants;
+  seen->reads = trace.reads;
+  seen->undone = trace.undone;
   seen->device = *device;
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
   seen->foreign = trace.foreign || monitor->is_native();
@@ -354,6 +363,7 @@ std::shared_ptr<Observation> presume(const Observation& precedent, Call& call) {
   seen->presumed = true;
   seen->fingerprint = seen->constants = std::nullopt;
   seen->holds_input = false;
+  seen->reads.clear();
   seen->reuses_weights = true;  // A loop may run once for one size, and often for another.
   seen->lends = precedent.lends.load();
   return seen;

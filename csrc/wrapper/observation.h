@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -10,6 +11,7 @@
 #include "../policy/cache_policy.h"
 #include "../trace/tracer.h"
 #include "call.h"
+#include "steps/call_step.h"
 
 namespace cudagraph_ext::detail {
 
@@ -21,8 +23,6 @@ struct Findings {
   c10::DeviceIndex device = 0;
   std::vector<WeakTensor> leaves;       ///< The outside tensors that may have a `.grad`.
   std::vector<OutsideStorage> written;  ///< Outside memory that it writes.
-  bool asked_if_capturing = false;
-  bool may_leave = false;     ///< It moved data between the GPU and the CPU, as a capture cannot.
   bool leaves_alive = false;  ///< Something that it allocated, beside its result, outlived it.
   bool needs_tape = false;
   bool reuses_weights = false;  ///< Some weight goes into several operators.
@@ -33,6 +33,10 @@ struct Findings {
   /// Its capture would take in other threads' calls, through side streams or the leaves' nodes.
   bool exclusive = false;
   std::vector<WeakTensor> used;  ///< For a trial: the outside tensors that operators used.
+
+  std::vector<Read> reads;
+  std::vector<OutsideStorage> undone;  ///< What a failed check must put back.
+  Steps steps;
 
   // What it says of the calls with other sizes.
   uint64_t pattern = 0;
@@ -45,7 +49,8 @@ struct Findings {
 
   /// Whether a capture of it that goes wrong must be thrown away, and the call be repeated. What it
   /// has recorded by then may be no part of the eager call.
-  [[nodiscard]] bool cannot_be_left() const { return foreign || holds_input || asked_if_capturing; }
+  [[nodiscard]] bool cannot_be_left() const { return foreign || holds_input; }
+  [[nodiscard]] bool reads_floats() const { return std::ranges::any_of(reads, &Read::floating); }
 };
 
 struct Observation : Findings {
@@ -83,10 +88,16 @@ struct ObservationSettings {
   /// Whether a call like it has run before, so that a change of state is no lazy set-up.
   bool warm = true;
   std::shared_ptr<Watch> watch{};  ///< One that holds and is current saves a walk over the state.
+  bool backward = false;
 };
 
 /// Whether the call may be asked about CUDA. A forked child may call a wrapper on the CPU.
 bool may_use_gpu(const Call& call);
+
+std::optional<c10::Stream> current_stream(const Call& call);
+
+/// Guards on these tensors, as they are now.
+Outside guard_all(at::TensorList tensors, const Allocations& allocations);
 
 /// Makes the call eagerly, under a trace.
 Verdict observe(Call& call, ObservationSettings settings);

@@ -32,6 +32,7 @@ class Outputs {
   /// The copy back into graph memory of a new tensor that `build` gave for this output.
   [[nodiscard]] Copy refill(size_t output, const at::Tensor& tensor) const;
 
+  [[nodiscard]] size_t size() const { return tensors_.size(); }
   /// Null if nothing is lent.
   [[nodiscard]] Loan* loan() const { return loan_.get(); }
   /// Whether the tensor is one of the call's own making, and not an input or an outside tensor.

@@ -44,6 +44,7 @@ CaptureOutcome Recorder::run(CaptureTurn turn) {
     monitor_->finish();
   } catch (const std::exception& error) {
     monitor_->finish();
+    on_other_path_ = tracer().met_other_value();
     if (!is_capture_fault(error) && leave()) throw;
     if (!call_.frontend.is_interrupt(error)) {
       return repeat(objection().value_or(uncapturable(error)));
@@ -52,6 +53,7 @@ CaptureOutcome Recorder::run(CaptureTurn turn) {
     throw;
   }
   out_.ran_code = monitor_->ran_code();
+  on_other_path_ = tracer().met_other_value();
   try {
     if (auto reason = inspect(before)) throw Refusal{*std::move(reason)};
     // It may have told the stand-ins from the real inputs. Nothing that is watched has changed,
@@ -64,7 +66,7 @@ CaptureOutcome Recorder::run(CaptureTurn turn) {
     if (may_repeat() || !leave()) return repeat(refusal.reason);
     if (c10::GradMode::is_enabled()) settings_.pool->keep_stream();
     if (!backward_) return_real_inputs();
-    return RanEagerly{refusal.reason};
+    return RanEagerly{refusal.reason, on_other_path_};
   }
   return conclude();
 }
@@ -91,6 +93,7 @@ void Recorder::begin(CaptureTurn turn) {
     inputs_.gather(call_.inputs, copies);
     copy_all(copies);
   };
+  settings.backups = &backups_;
   settings.may_leave = [this] { return may_leave(); };
   settings.casts = seen_.needs_tape && casts_outlive_call() ? CastMode::Private
                    : seen_.reuses_weights                   ? CastMode::Emptied
@@ -105,8 +108,11 @@ void Recorder::begin(CaptureTurn turn) {
     if (is_plain(*tensor.unsafeGetTensorImpl())) tracer().footprint().use(tensor, false, nullptr);
   }
   gradients_ = Gradients(seen_.leaves, tracer().footprint());
-  for (const OutsideStorage& guard : seen_.written) {
-    if (!seen_.needs_tape || guard.storage.expired()) continue;
+  steps_.emplace(call_, seen_.steps, *seen_.watch, *capture_, *monitor_, gradients_);
+  const std::vector<OutsideStorage>& saved = seen_.needs_tape ? seen_.written : seen_.undone;
+  if (!backward_) tracer().checks = {seen_.presumed ? nullptr : &seen_.reads, &saved};
+  for (const OutsideStorage& guard : saved) {
+    if (guard.storage.expired()) continue;
     const c10::Storage& backup = backup_storage_.emplace_back(allocate_storage(guard.bytes));
     backups_.push_back(
         {storage_data(*guard.storage._unsafe_get_target()), backup.mutable_data(), guard.bytes});
@@ -134,8 +140,8 @@ void Recorder::hold_leaf_nodes() {
 
 /// Whether what was recorded so far is sure to be the start of the eager call.
 bool Recorder::may_leave() {
-  if (call_.toggles || call_.padded) return false;
-  return !seen_.cannot_be_left() && !monitor_->asked_if_capturing();
+  return !call_.toggles && !call_.padded && !seen_.cannot_be_left() &&
+         !(steps_ && steps_->has_left_out_any());
 }
 
 /// Whether a second run of the finished call would go unnoticed. An extension's kernel may have
@@ -165,6 +171,7 @@ bool Recorder::leave() {
   copy_all(copies);
   inputs_.bump_versions(call_.inputs);
   inputs_.join(staged_, call_.inputs);
+  call_.put_back_arguments();
   return true;
 }
 
@@ -189,6 +196,7 @@ void Recorder::return_real_inputs() {
 void Recorder::discard() {
   if (monitor_) monitor_->finish();
   staged_.clear();
+  steps_.reset();
   backup_storage_.clear();
   out_ = {};
   gradients_.rewind();
@@ -226,7 +234,7 @@ void Recorder::end_unfinished() {
 CaptureOutcome Recorder::repeat(std::optional<Reason> reason) {
   discard();
   run_eagerly(call_.padded ? call_.user_call() : call_);
-  return RanEagerly{std::move(reason)};
+  return RanEagerly{std::move(reason), on_other_path_};
 }
 
 CaptureOutcome record(Call& call, const Observation& seen, WrapperContext& context,

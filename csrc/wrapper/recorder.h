@@ -55,6 +55,7 @@ struct GoodOnce {
 /// There is no graph, and the call holds its result.
 struct RanEagerly {
   std::optional<Reason> reason;
+  bool on_other_path = false;  ///< The reason is only a read that was not as observed.
 };
 using CaptureOutcome = std::variant<Reusable, GoodOnce, RanEagerly>;
 

@@ -32,16 +32,9 @@ std::optional<Reason> Recorder::inspect(const InputState& before) {
   if (constants != 0 && seen_.constants.value_or(constants) != constants) {
     return upload_reason(" that differs from call to call");
   }
-  const bool same = !seen_.fingerprint || *seen_.fingerprint == tracer().trace().fingerprint;
   out_.pattern = pattern_of(tracer().trace());
-  if (!same && seen_.asked_if_capturing) {
-    context_.diagnostics.note(
-        "The call asks whether it is being captured and then takes another path. "
-        "Replays give that path's results.");
-  }
-  strayed_ = !same && !seen_.asked_if_capturing;
-  const bool expects_new_code = seen_.asked_if_capturing && !seen_.presumed;
-  once_ = monitor_->disturbed() || (monitor_->found_new_code() && !expects_new_code);
+  strayed_ = seen_.fingerprint && *seen_.fingerprint != tracer().trace().fingerprint;
+  once_ = monitor_->disturbed() || monitor_->found_new_code();
   return std::nullopt;
 }
 
@@ -66,16 +59,24 @@ bool Recorder::is_as_presumed(at::TensorList result) {
 
 /// Works out how to hand over the result, while the capture can still be left.
 void Recorder::plan() {
+  steps_->finish();
   Tensors tensors = call_.result_tensors(*seen_.watch);
   const size_t result_count = tensors.size();
   if (seen_.presumed && !is_as_presumed(tensors)) once_ = true;
+  // New code may keep a tensor, and only those of a capture that is left can be moved out.
+  if (seen_.presumed && monitor_->found_new_code() && !seen_.needs_tape && may_leave()) {
+    throw Refusal{};
+  }
   gradients_.settle(tracer().footprint(),
                     tracer().trace().ran_backward || seen_.watch->reads_gradients(), tensors);
+  const size_t first_given = tensors.size();
+  std::vector<CapturedStep> steps = steps_->take_steps(tensors);
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined() || is_plain(*tensor.unsafeGetTensorImpl())) continue;
     throw Refusal{because("leaves a sparse gradient", "Use dense gradients (sparse=False).")};
   }
-  const bool lends = settings_.lends && !once_;
+  // The next call's first stage would overwrite them before that call is known to drop them.
+  const bool lends = settings_.lends && !once_ && !capture_->has_stops();
   const size_t first_lent = !lends ? tensors.size() : backward_ ? 0 : result_count;
   auto captured = std::make_shared<CapturedCall>(
       inputs_, Outputs(tensors, first_lent, staged_, inputs_, tracer(), backward_));
@@ -85,18 +86,22 @@ void Recorder::plan() {
     if (!tensor.defined() || !tensor.requires_grad() || captured->outputs.is_passed_through(i)) {
       continue;
     }
-    if (!captured->outputs.is_new(i) || i >= result_count || tensor.is_leaf()) {
+    const bool is_gradient = i >= result_count && i < first_given;
+    if (!captured->outputs.is_new(i) || is_gradient || tensor.is_leaf()) {
       throw Refusal{because("returns a view of an input or a parameter that requires gradients",
                             "Take the view outside the call, or return a clone.")};
     }
-    (leads_to(tensor, tracer().trace().spent_nodes) ? captured->spent : differentiable)
-        .push_back(i);
+    const bool spent = i >= first_given || leads_to(tensor, tracer().trace().spent_nodes);
+    (spent ? captured->spent : differentiable).push_back(i);
   }
   if (!differentiable.empty()) {
     out_.tape.emplace(tensors, std::move(differentiable), staged_, tracer().footprint().outside(),
                       first_sequence_number_, tracer().trace().casts);
   }
   captured->result_count = result_count;
+  for (const Read& read : tracer().trace().reads) captured->reads.push_back(read.reason);
+  if (!steps.empty()) captured->watch = seen_.watch;
+  captured->steps = std::move(steps);
   captured->rnn_dropout = tracer().trace().rnn_dropout;
   if (tracer().trace().fft_plans > 0) captured->fft_plan_losses = fft_plan_losses();
   captured->inner_toggles = tracer().trace().inner_toggles;
@@ -144,8 +149,7 @@ CaptureOutcome Recorder::conclude() {
   out_.births = std::move(tracer().trace().births);
   capture_.reset();
 
-  captured.backups = std::move(backups_);
-  captured.backup_storage = std::move(backup_storage_);
+  plan_undo(captured, recording->outside);
   try {
     adopt(captured, std::move(recording));
   } catch (const std::invalid_argument&) {
@@ -156,6 +160,17 @@ CaptureOutcome Recorder::conclude() {
   }
   captured.gradients = std::exchange(gradients_, {});
   return hand_over(captured);
+}
+
+/// The observed call may have written memory that this one has not, and that no guard covers.
+void Recorder::plan_undo(CapturedCall& captured, const Outside& outside) {
+  std::erase_if(backups_, [&](const Copy& backup) {
+    return std::ranges::none_of(outside.storages, [&](const OutsideStorage& guard) {
+      return guard.written && guard.data == backup.from && guard.bytes == backup.value;
+    });
+  });
+  captured.backups = std::move(backups_);
+  if (out_.tape) captured.backup_storage = std::move(backup_storage_);  // Else it is scratch.
 }
 
 CaptureOutcome Recorder::hand_over(CapturedCall& captured) {
@@ -191,18 +206,27 @@ bool Recorder::leaks() {
 
 void Recorder::adopt(CapturedCall& captured, std::shared_ptr<const Recording> recording) {
   const c10::cuda::CUDAGuard device(settings_.pool->device());
-  Copies gather(captured.backups.begin(), captured.backups.end());
-  gather.append(call_.refills.begin(), call_.refills.end());
-  Copies scatter;
-  captured.inputs.gather(call_.inputs, gather);
-  captured.inputs.scatter(call_.inputs, scatter);
-  const auto placeholders = captured.outputs.allocate(scatter);
+  call_.frontend.unlocked(
+      [&] { captured.source = std::make_shared<const CapturedGraph>(std::move(recording)); });
+  captured.plan_steps();
+  if (captured.launches > 1 && settings_.shares_pool) {
+    throw CaptureError("it has work after a call step that the observed call had not");
+  }
+  Copies all;
+  const auto placeholders = captured.outputs.allocate(all);
+  LaunchPlan plan{.steps = {}};
+  for (size_t step = 0; step < captured.launches; ++step) {
+    Copies gather(call_.refills.begin(), call_.refills.end());
+    Copies scatter;
+    captured.add_transfers(step, call_.inputs, all, {}, gather, scatter);
+    plan.steps.push_back({{gather.begin(), gather.end()}, {scatter.begin(), scatter.end()}});
+  }
+  std::ranges::transform(captured.backups, std::back_inserter(plan.undo), reversed);
+  if (!captured.steps.empty()) context_.rules->note_fallback();
   const std::string name = context_.name +
                            (settings_.module.empty() ? "" : "." + settings_.module) +
                            (backward_ ? ".backward" : "");
   call_.frontend.unlocked([&] {
-    captured.source = std::make_shared<const CapturedGraph>(std::move(recording));
-    LaunchPlan plan{{gather.begin(), gather.end()}, {scatter.begin(), scatter.end()}};
     if (!once_ && context_.options.optimize) {
       plan.overlap_later = settings_.overlap_later && !is_overlap_scrambled();
       if (!plan.overlap_later) plan.overlap = plan_overlap(*captured.source);

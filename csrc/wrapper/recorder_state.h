@@ -45,6 +45,7 @@ class Recorder {
   std::optional<Reason> inspect(const InputState& before);
   bool is_as_presumed(at::TensorList result);
   void plan();
+  void plan_undo(CapturedCall& captured, const Outside& outside);
   CaptureOutcome conclude();
   CaptureOutcome hand_over(CapturedCall& captured);
   bool leaks();
@@ -61,12 +62,14 @@ class Recorder {
   std::unique_ptr<EffectMonitor> monitor_;
   std::optional<Capture> capture_;
   Gradients gradients_;
+  std::optional<StepRecorder> steps_;
   Tensors staged_;
   std::vector<Copy> backups_;
   std::vector<c10::Storage> backup_storage_;
   std::optional<Modes> modes_;
   uint64_t first_sequence_number_ = 0;
   bool strayed_ = false;
+  bool on_other_path_ = false;
   bool once_ = false;  ///< The graph is good for this call only.
   std::optional<Reason> leak_;
   Recorded out_;

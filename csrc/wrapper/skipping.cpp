@@ -1,9 +1,11 @@
 #include "skipping.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include "../compat/versions.h"
 #include "../graph/spelling.h"
+#include "../trace/regions.h"
 #include "skipper.h"
 
 namespace cudagraph_ext::detail {
@@ -17,6 +19,12 @@ std::string subject(const WrapperRules& rules) { return "wrapper " + in_quotes(r
                    ". Enable those nodes until the call has been captured, or select whole " +
                    "forward operators by op, module or region.");
 }
+
+struct InModule : Monitor {
+  explicit InModule(std::string name) : name(std::move(name)) {}
+  std::string module() override { return name; }
+  std::string name;
+};
 
 void note_completion(Call& call, const Skipper& skipper) {
   for (const Toggle& toggle : *call.toggles) {
@@ -64,6 +72,26 @@ void run_eagerly(Call& call, c10::function_ref<void()> work, EffectMonitor* moni
   } else {
     note_completion(call, *skipper);
   }
+}
+
+void run_call_step(Call& call, const std::string& module, const std::string& region,
+                   c10::function_ref<void()> work) {
+  const size_t outer = current_region().size();
+  if (region.size() > outer) begin_region(region.substr(outer == 0 ? 0 : outer + 1));
+  const auto restore = c10::make_scope_exit([&, toggles = call.toggles] {
+    call.toggles = toggles;
+    if (region.size() > outer) end_region();
+  });
+  if (!call.toggles) return work();
+  auto by_name = std::make_shared<Toggles>(*call.toggles);
+  std::erase_if(*by_name, [](const Toggle& it) { return it.selector->identity.has_value(); });
+  call.toggles = std::move(by_name);
+  const auto sees_launches_and_optimizers = call.make_name_monitor();
+  InModule monitor(module);
+  const c10::DebugInfoGuard current(compat::skipping_kind(),
+                                    std::make_shared<Skipper>(call, monitor));
+  const c10::impl::IncludeDispatchKeyGuard key(kSkippingKey);
+  work();
 }
 
 void require_no_backward_toggle(const WrapperRules& rules) {

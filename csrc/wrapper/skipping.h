@@ -28,6 +28,11 @@ inline bool run_in_segments(Call& call, bool list_anew) {
   return worthwhile;
 }
 
+/// Does `work`, a replay's call step in this module and region, and passes over the operators that
+/// are disabled by name.
+void run_call_step(Call& call, const std::string& module, const std::string& region,
+                   c10::function_ref<void()> work);
+
 /// For a backward pass that is about to run eagerly, which cannot pass over anything.
 void require_no_backward_toggle(const WrapperRules& rules);
 

@@ -97,11 +97,13 @@ bool Trial::passes(CapturedCall& captured) {
   undo();
   for (const RngState& rng : captured.recording().rng_states) rollback_.add(rng.generator);
   scratch.poison(c10::cuda::getCurrentCUDAStream());
-  const Tensors replayed = outcome(captured.run(call_, call_.inputs));
+  Tensors replayed;
+  try {
+    replayed = outcome(captured.run(call_, call_.inputs));
+  } catch (const CheckFailed&) {  // No outcome agrees with an empty one.
+  }
   const Tensors eager = eager_outcome();
   if (agree(replayed, eager)) return true;
-  // A call that takes another path when it is captured rounds in another way.
-  if (seen_.asked_if_capturing) return agree(replayed, eager, &eager);
   for (int i = 0; i < kReruns; ++i) {
     const Tensors again = eager_outcome();
     if (!agree(again, eager)) return agree(replayed, eager, &again);

@@ -188,13 +188,18 @@ def test_a_draw_uses_the_state_that_was_swapped_in(where):
     run_in_fresh_process(swap_generator_states, where)
 
 
-def test_a_call_that_takes_another_path_in_a_capture_and_then_reads_gets_eagers_results():
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("directly", [False, True])
+def test_a_call_that_asks_whether_it_is_captured_takes_eagers_path(reads, directly):
     def call(x):
-        hidden = x.sin() if torch.cuda.is_current_stream_capturing() else x.cos()
-        return hidden * hidden.max().item()
+        ask = torch.cuda.is_current_stream_capturing
+        hidden = (
+            x.sin() if (torch._C._cuda_isCurrentStreamCapturing if directly else ask)() else x.cos()
+        )
+        return hidden * hidden.max().item() if reads else hidden
 
     def program(wrap):
         fast = wrap(call)
         return [fast(x) for x in batches(2 * CALLS)]
 
-    compare(program, replayed="never")
+    compare(program, replayed="never" if reads or directly else "whole")

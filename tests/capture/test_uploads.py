@@ -93,7 +93,7 @@ def test_a_small_upload_is_captured_and_follows_its_source(upload, gradients):
 def test_constants_in_a_capture_that_is_left_reach_the_rest_of_the_call(no_grad):
     def upload(model, hidden):
         hidden = hidden * torch.tensor([3.0], device=DEVICE)
-        capturing = hidden.is_cuda and torch.cuda.is_current_stream_capturing()
+        capturing = hidden.is_cuda and torch.cuda.current_stream().cuda_stream != 0
         return hidden + (hidden.sum().item() * 0 if capturing else 0.0)
 
     def program(wrap):

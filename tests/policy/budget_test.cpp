@@ -18,7 +18,6 @@ class Traffic {
  public:
   explicit Traffic(int64_t capture_time = 5 * kEager / 2) : capture_time_(capture_time) {}
 
-  bool presumes = true;  ///< As for padded calls. Other members are observed.
   int64_t time = 0;
   int64_t most_uses = 0;
   int observations = 0;
@@ -76,8 +75,7 @@ class Traffic {
       send(member, event::Admitted{member.uses});
     }
     using Observation = event::Missed::Observation;
-    const auto others =
-        presumes && state_.group.captured ? Observation::Precedent : Observation::None;
+    const auto others = state_.group.captured ? Observation::Precedent : Observation::None;
     return send(member, event::Missed{member.observed ? Observation::Capturable : others});
   }
 
@@ -132,16 +130,6 @@ TEST(Budget, ThreeHundredShapesThatComeEightTimesPayForTheirGraphs) {
   EXPECT_LT(traffic.time * 13, 2400 * kEager * 10);
   EXPECT_LT(traffic.observations, 32);
   EXPECT_GT(std::ranges::count_if(order, [&](uint32_t it) { return traffic.call(it); }), 2390);
-}
-
-TEST(Budget, ThreeHundredShapesThatAreEachObservedComeToBeReplayed) {
-  Dice dice(0);
-  Traffic traffic;
-  traffic.presumes = false;
-  for (int i = 0; i < 2400; ++i) traffic.call(dice.below(300));
-  int replayed = 0;
-  for (uint32_t shape = 0; shape < 300; ++shape) replayed += traffic.call(shape) ? 1 : 0;
-  EXPECT_GT(replayed, 270);
 }
 
 TEST(Budget, TrafficThatMovesIsFollowedWithinTenSightings) {

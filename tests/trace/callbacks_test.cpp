@@ -13,6 +13,9 @@ struct DispatchingProbe : Probe {
   void after(const RunningOperator&) override { dispatch(); }
   void before_backward() override {}
   void on_stream_change() override {}
+  [[nodiscard]] bool is_hidden() const override { return false; }
+  std::string begin_read(Extent, std::span<const OutsideStorage>) override { return {}; }
+  void end_read() override {}
   void on_objection() override {}
   std::optional<uint32_t> node_count(std::optional<uint32_t>) override { return std::nullopt; }
   std::vector<uintptr_t> addresses(uint32_t) override { return {}; }

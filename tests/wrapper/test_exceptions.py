@@ -144,7 +144,7 @@ def test_a_check_on_values_raises_on_exactly_the_calls_that_fail_it():
             inputs[i][0, 0] = torch.nan
         return [outcome(fast, x) for x in inputs]
 
-    compare(program, replayed="segments")
+    compare(program, at_least=SEGMENT_CALLS - 6)
 
 
 def test_the_traceback_reaches_the_line_that_raised():

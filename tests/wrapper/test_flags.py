@@ -113,6 +113,6 @@ def test_torchs_own_kernels_in_python_are_followed_and_their_switch_is_watched()
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot ask a CPU stream")
-def test_a_stream_may_be_asked_whether_it_is_capturing_as_optimizers_do():
+def test_a_stream_that_is_asked_about_a_capture_would_tell_the_truth_and_is_an_objection():
     watched = Watched(lambda x: x.sin() * torch.Stream("cpu").is_capturing(), torch.ones(2))
-    assert watched.objection == ""
+    assert "being captured" in watched.objection

@@ -1,8 +1,5 @@
 """Hugging Face models as they come: their inputs, outputs, caches and `generate`."""
 
-import contextlib
-from unittest import mock
-
 import pytest
 import torch
 from programs import (
@@ -38,20 +35,12 @@ def opened(output):
     return type(output), fields
 
 
-def assert_one_of_the_models_paths(actual, run):
-    """These models build a mask while captured that they otherwise skip, which moves last bits."""
-    with contextlib.suppress(AssertionError):
-        return assert_same_bits(opened(actual), opened(run()))
-    with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
-        return assert_same_bits(opened(actual), opened(run()))
-
-
 def check(model, calls, *, whole=True, fast=None):
     fast = cg.graphed(model) if fast is None else fast
     replays = cg.explain(fast).replays
     results = [fast(**keywords) for keywords in calls]
     for keywords, result in zip(calls, results, strict=True):
-        assert_one_of_the_models_paths(result, lambda keywords=keywords: model(**keywords))
+        assert_same_bits(opened(result), opened(model(**keywords)))
     report = cg.explain(fast)
     if ON_GPU:
         assert report.replays > replays, str(report)
@@ -59,9 +48,16 @@ def check(model, calls, *, whole=True, fast=None):
     return fast
 
 
-def test_bert_is_captured_whole_and_the_report_notes_its_other_path():
-    fast = check(tiny_bert(), [{"input_ids": tokens()} for _ in range(CALLS)])
-    assert not ON_GPU or any("path" in note for note in cg.explain(fast).notes)
+def test_bert_is_captured_whole():
+    check(tiny_bert(), [{"input_ids": tokens()} for _ in range(CALLS)])
+
+
+def test_vit_is_captured_whole():
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {**TINY_SIZES, "image_size": 32, "patch_size": 8, "num_attention_heads": 4}
+    calls = [{"pixel_values": torch.randn(2, 3, 32, 32, device=DEVICE)} for _ in range(CALLS)]
+    check(ViTModel(ViTConfig(**sizes)).to(DEVICE).eval(), calls)
 
 
 def test_a_sliding_window_cache_that_uploads_its_width_is_captured_whole():
@@ -73,12 +69,18 @@ def test_a_sliding_window_cache_that_uploads_its_width_is_captured_whole():
     check(MistralModel(config).to(DEVICE).eval(), [{"input_ids": tokens()} for _ in range(CALLS)])
 
 
-def test_a_padding_mask_that_eager_reads_is_an_input_of_the_graph():
-    def padded(length):
-        return torch.arange(8, device=DEVICE).lt(length).long().repeat(2, 1)
+@pytest.mark.parametrize("make", [tiny_bert, tiny_llama])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_mask_with_padding_and_one_without_each_take_eagers_path(make, dtype):
+    def calls(lengths):
+        masks = [torch.arange(8, device=DEVICE).lt(n).long().repeat(2, 1) for n in lengths]
+        return [{"input_ids": tokens(), "attention_mask": mask} for mask in masks]
 
-    calls = [{"input_ids": tokens(), "attention_mask": padded(n)} for n in (8, 5, 8, 3, 8, 6, 7)]
-    check(tiny_bert(), calls)
+    model = make().to(dtype)
+    fast = check(model, calls([8, 5, 8, 3, 8, 8, 8, 6, 7, 4, 5, 3]))
+    before = cg.explain(fast).replays
+    check(model, calls([8, 2, 8, 7]), fast=fast)
+    assert not ON_GPU or cg.explain(fast).replays == before + 4
 
 
 def test_a_tokenizers_output_is_an_argument():
@@ -128,7 +130,7 @@ def test_a_cache_that_a_replay_returned_can_be_continued():
         assert cache.get_seq_length() == 8
         following = tokens(length=1)
         expected = model(following, past_key_values=model(prompt).past_key_values).logits
-        torch.testing.assert_close(model(following, past_key_values=cache).logits, expected)
+        assert_same_bits(model(following, past_key_values=cache).logits, expected)
 
 
 def test_a_loss_is_computed_from_this_calls_labels():

@@ -125,6 +125,8 @@ def put_together(cls: Any, parts: Parts) -> Any:
     value: Any
     if cls is slice:
         return slice(*items)
+    if cls is _Read:
+        return attributes["tensor"].item()
     if issubclass(cls, tuple):
         native = next(base for base in cls.__mro__ if _has_native_constructor(base))
         value = native.__new__(cls, items)
@@ -143,9 +145,39 @@ def put_together(cls: Any, parts: Parts) -> Any:
         value = (
             types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
         ).__new__(cls)
+    set_attributes(value, attributes)
+    return value
+
+
+class _Read:
+    """Stands in a captured result for a number, which is read when that is put together."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+
+def with_read(result: Any, place: list[tuple[int, int]], tensor: torch.Tensor) -> Any:
+    """`result`, with the number at `place` to be read from `tensor`. `None` if there is none.
+
+    `place` tells for each level which of how many items.
+    """
+    if not place:
+        return _Read(tensor) if type(result) in (bool, int, float, complex) else None
+    index, count = place[0]
+    if type(result) not in (tuple, list, dict) or len(result) != count:
+        return None
+    items = list(result.values() if isinstance(result, dict) else result)
+    items[index] = with_read(items[index], place[1:], tensor)
+    if items[index] is None:
+        return None
+    return type(result)(zip(result, items, strict=True) if isinstance(result, dict) else items)
+
+
+def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    """No code of the class runs."""
+    cls = type(value)
     for name, attribute in attributes.items():
         if isinstance(getattr(cls, name, None), types.MemberDescriptorType):
             getattr(cls, name).__set__(value, attribute)
         else:
             vars(value)[name] = attribute
-    return value

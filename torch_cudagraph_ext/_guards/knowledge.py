@@ -1,5 +1,6 @@
 """What the calls of one target have shown about the code that they run."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from . import authors, bytecode
+from . import authors, bytecode, optimizers
 
 ReasonFields = tuple[str, str, str, str]
 Namespace = dict[str, Any]
@@ -45,6 +46,13 @@ class Monitored(NamedTuple):
     hashed_input: bool
     warned: bool
     objected: bool
+
+
+class Following(contextlib.ExitStack):
+    """What is changed for as long as a call is followed."""
+
+    positions: list[tuple[Any, bytes]]
+    """Of NumPy's generators, at its start."""
 
 
 @dataclasses.dataclass
@@ -124,6 +132,9 @@ class Knowledge:
         self.generators: list[Any] = []
         """NumPy's that the state holds. No hook sees a draw, so their states are compared."""
         self.distributed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The optimizers whose `step` is a call step."""
+        self._learned_step = False
 
     def learn(self, call: Monitored) -> bool:
         """Return whether the call has shown that there is more to watch."""
@@ -135,8 +146,19 @@ class Knowledge:
         self.in_operators |= call.in_operators
         grown = self._add_receivers(call.receivers) | self.add(call.code)
         grown |= self._widen(call.wide_types) or before != self._findings()
+        grown |= self._learned_step
+        self._learned_step = False
         self.version += grown
         return grown
+
+    def note_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Return whether the optimizer in `args[0]` is stock, and this its step with no closure."""
+        optimizer = args[0]
+        if not optimizers.is_stock(optimizer) or optimizers.has_closure(args[1:], kwargs):
+            return False
+        self._learned_step |= optimizer not in self.stepped
+        self.stepped.add(optimizer)
+        return True
 
     def _findings(self) -> tuple[object, ...]:
         flags = self.compiled, self.warns, self.compares_objects
@@ -243,19 +265,27 @@ class Knowledge:
             for code, _ in self.code.values()
         )
 
-    def begin(self) -> list[tuple[Any, bytes]]:
+    def begin(self) -> Following:
         """Prepare to follow a call, and return what `end` needs."""
         self.follows += 1
+        following = Following()
+        following.positions = [(it, _position(it)) for it in self.generators]
         # DDP times every hundredth step by waiting for events, which a capture cannot do.
         for model in self.distributed:
             model._set_ddp_runtime_logging_sample_rate(1 << 30)
-        return [(generator, _position(generator)) for generator in self.generators]
+            following.callback(model._set_ddp_runtime_logging_sample_rate, _DDP_SAMPLE_RATE)
+        for optimizer in list(self.stepped):
+            if optimizers.is_stock(optimizer):
+                following.enter_context(optimizers.intercepted(optimizer))
+            else:
+                self.stepped.discard(optimizer)
+                self._learned_step = True
+        return following
 
-    def end(self, positions: list[tuple[Any, bytes]]) -> ReasonFields | None:
+    def end(self, following: Following) -> ReasonFields | None:
         """Return why the call that was followed cannot be replayed, as far as this can tell."""
-        for model in self.distributed:
-            model._set_ddp_runtime_logging_sample_rate(_DDP_SAMPLE_RATE)
-        if all(_position(generator) == position for generator, position in positions):
+        following.close()
+        if all(_position(generator) == position for generator, position in following.positions):
             return None
         remedy = "Draw on the GPU with torch, or outside the call."
         return "", "uses NumPy's random numbers", self.locate(["random", "rng"]), remedy

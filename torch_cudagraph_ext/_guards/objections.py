@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _C
 from .knowledge import Knowledge, ReasonFields
+from .optimizers import is_stock
 
 TRAINERS = (torch.optim.Optimizer, DistributedDataParallel)
 
@@ -17,8 +18,11 @@ def find(knowledge: Knowledge, trainers: list[Any]) -> ReasonFields | None:
     """Why a call that uses these optimizers and DDP models cannot be captured, if it cannot."""
     for trainer in trainers:
         if isinstance(trainer, torch.optim.Optimizer):
-            stock = not all(group.get("capturable", True) for group in trainer.param_groups)
-            if stock and knowledge.ran("optim/", "step"):
+            if (
+                is_stock(trainer)
+                and knowledge.ran("optim/", "step")
+                and trainer not in knowledge.stepped
+            ):
                 cause = f"steps an optimizer that is not capturable ({type(trainer).__name__})"
                 remedy = "Pass the optimizer through cg.capturable."
                 return "", cause, knowledge.locate(["step"]), remedy

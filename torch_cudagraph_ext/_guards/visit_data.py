@@ -121,9 +121,24 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     # Compiled code has inlined more than can be found, so a module and its config count whole.
     inlined = is_module and knowledge.compiled
     names = None if wide or inlined else _names_on(walk, cls, attributes)
+    if issubclass(cls, torch.optim.Optimizer) and value in knowledge.stepped:
+        names = _watch_stepped(walk, value, set(attributes) if names is None else names, path)
     kind, holder = (GuardKind.ATTRIBUTES, value) if polled else (GuardKind.DICT, attributes)
     walk.guard(kind, holder, None if names is None else (names, walk.prefixes), path)
     walk.reach_attributes(attributes, names, path, wide, all_wide=inlined)
+
+
+def _watch_stepped(walk: Walk, optimizer: Any, names: set[str], path: Path) -> set[str]:
+    """Return the names that are left. Its rates and state are for its step, which runs for real."""
+    names = names - {"step", *({"state", "param_groups"} - walk.names.users)}
+    if "param_groups" not in names:
+        groups, path = optimizer.param_groups, Path(path, "param_groups", path.module)
+        walk.guard(GuardKind.DICT, vars(optimizer), ({"param_groups"}, ()), path)
+        walk.guard(GuardKind.SEQUENCE, groups, None, path)
+        walk.shared.add(id(groups))
+        for index, group in enumerate(groups):
+            walk.watch_namespace(group, {"params"}, (), Path(path, index, path.module))
+    return names
 
 
 def _is_read_natively(walk: Walk, cls: type, path: Path) -> bool:

@@ -137,7 +137,7 @@ std::optional<std::string> objection_to_unseen_call(py::handle callable) {
   const std::string name = call->name();
   const NativeRole role = call->role(name);
   const bool launches = role == NativeRole::Launches || role == NativeRole::Extension;
-  if (role == NativeRole::Pure || role == NativeRole::GetsAttribute ||
+  if (role == NativeRole::Pure || role == NativeRole::Reads || role == NativeRole::GetsAttribute ||
       (kHasCallEvents && launches)) {
     return std::nullopt;
   }
@@ -178,6 +178,11 @@ void bind_wrapper(py::module_& module) {
   module.def("_is_worth_intercepting", is_worth_intercepting);
   module.def("_is_library_file",
              [](const py::str& file) { return author_of_file(utf8(file.ptr())) != Author::User; });
+  module.def("_call_step", PythonMonitor::call_step);
+  module.def("_hides_capture", [] {
+    const Tracer* tracer = Tracer::current();
+    return tracer != nullptr && tracer->hides_capture();
+  });
   module.attr("_HAS_CALL_EVENTS") = kHasCallEvents;
   module.def("_native_class_name", [](const py::type& type) {
     return native_class_name(reinterpret_cast<PyTypeObject*>(type.ptr()));
@@ -191,7 +196,7 @@ void bind_wrapper(py::module_& module) {
     const py::gil_scoped_acquire gil;
     // Torch puts off seeding until Python first uses the GPU, and cannot seed during a capture.
     py::module_::import("torch.cuda").attr("init")();
-    return std::make_unique<PythonMonitor>(py::handle(Py_None), PythonMonitor::Purpose::Name);
+    return std::make_unique<PythonMonitor>(py::handle(Py_None), nullptr);
   };
 }
 

@@ -73,6 +73,8 @@ class Builder {
     return made_[index] = put_together(item.object, parts);
   }
 
+  Containers take_made() { return std::move(made_); }
+
   template <class Sequence>
   Sequence sequence(size_t count) {
     Sequence result(count);
@@ -86,13 +88,17 @@ class Builder {
   std::span<const py::object> arguments_;
   size_t at_ = 0;
   size_t tensor_ = 0;
-  std::unordered_map<size_t, py::object> made_;
+  Containers made_;
 };
 
 }  // namespace
 
-py::tuple Outline::build(at::TensorList tensors, std::span<const py::object> arguments) const {
-  return Builder(*this, tensors, arguments).sequence<py::tuple>(values);
+py::tuple Outline::build(at::TensorList tensors, std::span<const py::object> arguments,
+                         Containers* made) const {
+  Builder builder(*this, tensors, arguments);
+  auto built = builder.sequence<py::tuple>(values);
+  if (made != nullptr) *made = builder.take_made();
+  return built;
 }
 
 bool Outline::equals(const ResultShape& other) const {
@@ -152,9 +158,9 @@ void Flattener::visit(PyObject* value, int depth) {
   } else {
     visit_other(value, depth);
   }
-  if (existed_ && outline != nullptr && outline->items[index].kind > Kind::Tuple) {
-    finished_.try_emplace(value, index, borrowed(value));
-  }
+  if (outline == nullptr || outline->items[index].kind <= Kind::Tuple) return;
+  if (existed_) finished_.try_emplace(value, index, borrowed(value));
+  if (containers != nullptr) containers->emplace(index, borrowed(value));
 }
 
 bool Flattener::visit_plain(PyObject* value) {

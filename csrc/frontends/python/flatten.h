@@ -12,6 +12,9 @@ namespace cudagraph_ext::detail {
 
 using Objects = c10::SmallVector<py::object, 2>;
 
+/// The containers among some values, but for plain tuples, by their places in an outline.
+using Containers = std::unordered_map<size_t, py::object>;
+
 /// Python values with their tensors taken out, in prefix order.
 class Outline : public ResultShape, public Held {
  public:
@@ -24,8 +27,8 @@ class Outline : public ResultShape, public Held {
   };
 
   /// Returns a tuple of the values. `arguments` are the objects among a call's arguments.
-  [[nodiscard]] py::tuple build(at::TensorList tensors,
-                                std::span<const py::object> arguments) const;
+  [[nodiscard]] py::tuple build(at::TensorList tensors, std::span<const py::object> arguments,
+                                Containers* made = nullptr) const;
   [[nodiscard]] bool equals(const ResultShape& other) const override;
   int traverse(visitproc visit, void* arg) const override;
 
@@ -53,7 +56,8 @@ class Flattener {
     if (outline != nullptr) ++outline->values;
   }
 
-  Outline* outline = nullptr;  ///< Filled if it is set.
+  Outline* outline = nullptr;        ///< Filled if it is set.
+  Containers* containers = nullptr;  ///< The same, beside an outline.
   bool found_subclass = false;
 
  private:

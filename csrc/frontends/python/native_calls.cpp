@@ -213,6 +213,9 @@ Reason objection_to(NativeRole role, const std::string& name) {
     case NativeRole::SavesSeed:
       return because("makes a generator, or sets or reads its seed or state",
                      "Do that outside the call.");
+    case NativeRole::AsksIfCapturing:
+      return because("asks whether it is being captured (" + name + ")",
+                     "Ask with torch.cuda.is_current_stream_capturing().");
     case NativeRole::Waits:
       return because("waits for the GPU", "Synchronize outside the call.");
     case NativeRole::Identifies:

@@ -30,6 +30,7 @@ enum class NativeRole : uint8_t {
   JoinsStreams,
   RecordsEvent,
   AwaitsEvent,
+  Reads,
   Warns,
   SavesSeed,
 

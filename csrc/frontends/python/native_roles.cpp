@@ -59,6 +59,7 @@ constexpr Row kRows[] = {
     {SetsStream, "torch.Stream", "__enter__ __exit__"},
     {Seeds, "torch._C.Generator", "manual_seed seed set_offset get_offset __new__ graphsafe_*"},
     {SavesSeed, "torch._C.Generator", "set_state get_state initial_seed"},
+    {Reads, "torch._C.TensorBase", "item"},
     {TakesAddress, "torch._C.TensorBase", "data_ptr const_data_ptr"},
     {TakesStorage, "torch._C.TensorBase", "untyped_storage storage_offset _is_view is_set_to"},
     {Launches, "torch._C", "_cuda_sleep"},

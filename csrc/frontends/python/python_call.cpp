@@ -50,7 +50,7 @@ class KeptCall final : public PythonCall, public Held {
 
 }  // namespace
 
-void PythonCall::invoke(py::handle function, std::span<PyObject* const> values) {
+void PythonCall::run_on(py::handle function, std::span<PyObject* const> values) {
   const size_t named = keywords_ ? PyTuple_GET_SIZE(keywords_.ptr()) : 0;
   given_ = values;
   result = owned(
@@ -59,10 +59,26 @@ void PythonCall::invoke(py::handle function, std::span<PyObject* const> values) 
 
 void PythonCall::run_with(at::TensorList tensors) {
   const py::gil_scoped_acquire gil;
-  rebuilt_ = outline().build(tensors, objects);
+  rebuilt_ = outline().build(tensors, objects, &copies_);
   given_tensors_.assign(tensors.begin(), tensors.end());
-  invoke(py::object(callee().target), {PySequence_Fast_ITEMS(rebuilt_.ptr()),
+  references_ = count_references();
+  run_on(py::object(callee().target), {PySequence_Fast_ITEMS(rebuilt_.ptr()),
                                        static_cast<size_t>(PyTuple_GET_SIZE(rebuilt_.ptr()))});
+}
+
+Py_ssize_t PythonCall::count_references() const {
+  Py_ssize_t count = 0;
+  for (const auto& [_, copy] : copies_) count += Py_REFCNT(copy.ptr());
+  for (const at::Tensor& tensor : given_tensors_) {
+    count += Py_REFCNT(owned(THPVariable_Wrap(tensor)).ptr());
+  }
+  return count;
+}
+
+void PythonCall::forget_copies() {
+  rebuilt_ = py::object();
+  given_tensors_.clear();
+  copies_.clear();
 }
 
 bool PythonCall::changed_arguments() {
@@ -95,9 +111,9 @@ Result PythonCall::take_result(Watch& watch) {
   const py::gil_scoped_acquire gil;
   const auto shape = Held::make<Outline>(callee().held);
   Tensors tensors = flatten_result(watch, shape.get());
-  result = rebuilt_ = py::object();
+  result = py::object();
   given_ = {};
-  given_tensors_.clear();
+  forget_copies();
   return {shape, std::move(tensors)};
 }
 
@@ -120,12 +136,12 @@ std::shared_ptr<Watch> PythonCall::watch() {
 
 std::unique_ptr<EffectMonitor> PythonCall::make_monitor() {
   const py::gil_scoped_acquire gil;
-  return std::make_unique<PythonMonitor>(callee().info, PythonMonitor::Purpose::Judge);
+  return std::make_unique<PythonMonitor>(callee().info, this);
 }
 
 std::unique_ptr<EffectMonitor> PythonCall::make_name_monitor() {
   const py::gil_scoped_acquire gil;
-  return std::make_unique<PythonMonitor>(callee().info, PythonMonitor::Purpose::Name);
+  return std::make_unique<PythonMonitor>(callee().info, nullptr);
 }
 
 Tensors PythonCall::peek_result() {
@@ -171,9 +187,31 @@ void LiveCall::add_function_modes() {
 }
 
 void LiveCall::run() {
-  rebuilt_ = py::object();
-  given_tensors_.clear();
-  invoke(callee().target, values_);
+  forget_copies();
+  run_on(callee().target, values_);
+}
+
+void LiveCall::put_back_arguments() {
+  if (count_references() == references_ && !changed_arguments()) return;
+  Tensors tensors;
+  Signature unused;
+  Objects others;
+  Outline places;
+  Containers containers;
+  Flattener flattener(tensors, unused, others);
+  flattener.outline = &places;
+  flattener.containers = &containers;
+  for (PyObject* value : values_) flattener.add(value);
+  std::vector<std::pair<py::object, py::object>> pairs;
+  for (const auto& [place, copy] : copies_) {
+    if (containers.contains(place)) pairs.emplace_back(copy, containers[place]);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    pairs.emplace_back(owned(THPVariable_Wrap(given_tensors_[i])),
+                       owned(THPVariable_Wrap(inputs[i])));
+  }
+  const py::object kept = owned_name("_copies", "put_back")(pairs, result ? result : py::none());
+  if (result) result = kept;
 }
 
 bool LiveCall::run_segments(bool list_anew) {

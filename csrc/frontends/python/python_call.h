@@ -20,19 +20,25 @@ class PythonCall : public CallWithObjects {
   std::unique_ptr<EffectMonitor> make_monitor() override;
   std::unique_ptr<EffectMonitor> make_name_monitor() override;
 
+  [[nodiscard]] const std::shared_ptr<Held::Set>& held() { return callee().held; }
+
   py::object result;
 
  protected:
   [[nodiscard]] virtual const Callee::Fields& callee() = 0;
   [[nodiscard]] virtual const Outline& outline() = 0;
   Tensors flatten_result(Watch& watch, Outline* shape);
-  void invoke(py::handle function, std::span<PyObject* const> values);
+  [[nodiscard]] Py_ssize_t count_references() const;
+  void forget_copies();
+  void run_on(py::handle function, std::span<PyObject* const> values);
 
   py::object keywords_;  ///< The names of the last values, or null.
   // What the last run was given.
   std::span<PyObject* const> given_;
   py::object rebuilt_;
   Tensors given_tensors_;
+  Containers copies_;
+  Py_ssize_t references_ = 0;  ///< To those and to the tensors, before the run.
   uint64_t given_hash_ = 0;
 };
 
@@ -42,10 +48,14 @@ class LiveCall final : public PythonCall {
   LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* keywords);
 
   void run() override;
+  void put_back_arguments() override;
   bool run_segments(bool list_anew) override;
   std::vector<Argument> arguments() override;
   void set_result(const ResultShape& shape, at::TensorList tensors) override;
   std::shared_ptr<Call> keep() override;
+  // In python_steps.cpp.
+  Result invoke(const ResultShape& function, at::TensorList tensors) override;
+  void return_read(const ResultPlace& place, const at::Tensor& tensor) override;
 
  private:
   const Callee::Fields& callee() override { return *callee_.fields; }

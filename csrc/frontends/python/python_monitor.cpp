@@ -33,12 +33,13 @@ py::object module_of(PyFrameObject* frame) {
 
 }  // namespace
 
-PythonMonitor::PythonMonitor(py::handle info, Purpose purpose)
-    : judges_(purpose == Purpose::Judge), self_contained_(judges_) {
+PythonMonitor::PythonMonitor(py::handle info, PythonCall* call)
+    : call_(call), judges_(call != nullptr), self_contained_(judges_) {
   const py::gil_scoped_acquire gil;
   // The first uses of these import, which must not happen in the hook.
   is_module(Py_None);
-  if (PyFrameObject* frame = PyEval_GetFrame()) is_library(code_of(frame)), role_of(code_of(frame));
+  base_ = PyEval_GetFrame();
+  if (base_ != nullptr) is_library(code_of(base_)), role_of(code_of(base_));
   auto found = std::make_unique<Findings>();
   found->info = borrowed(info.ptr());
   found->self = py::capsule(this);
@@ -48,6 +49,7 @@ PythonMonitor::PythonMonitor(py::handle info, Purpose purpose)
   if (judges_) {
     known_uncompiled_ = info.attr("knowledge").attr("is_uncompiled")().cast<bool>();
     only_rank_ = owned_name("_guards.objections", "is_only_rank")().cast<bool>();
+    found->frames = py::module_::import("torch_cudagraph_ext._guards.frames");
     found->narrow_code = info.attr("knowledge").attr("narrow_code");
     found->token = info.attr("knowledge").attr("begin")();
   }
@@ -60,7 +62,11 @@ PythonMonitor::PythonMonitor(py::handle info, Purpose purpose)
 
 PythonMonitor::~PythonMonitor() {
   const py::gil_scoped_acquire gil;
-  if (!finished_) unhook();
+  if (!finished_) {
+    unhook();
+    const py::error_scope pending;
+    if (judges_) Py_XDECREF(PyObject_CallMethod(found_->token.ptr(), "close", nullptr));
+  }
   resume_collector();
   scopes_.clear();
   found_.reset();
@@ -147,8 +153,8 @@ void PythonMonitor::object(Reason reason) {
 }
 
 bool PythonMonitor::in_machinery() const {
-  return std::this_thread::get_id() == origin_ && !scopes_.empty() &&
-         scopes_.back().role == Role::Machinery;
+  return std::this_thread::get_id() == origin_ &&
+         (in_step_ || (!scopes_.empty() && scopes_.back().role == Role::Machinery));
 }
 
 int PythonMonitor::on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument) {
@@ -157,9 +163,7 @@ int PythonMonitor::on_event(PyObject* self, PyFrameObject* frame, int what, PyOb
     if (what == PyTrace_RETURN) {
       monitor.on_return(frame);
     } else if (what == PyTrace_CALL) {
-      if (!monitor.in_machinery() || role_of(code_of(frame)) == Role::Compiler) {
-        monitor.on_call(frame);
-      }
+      monitor.in_machinery() ? monitor.on_unfollowed_call(frame) : monitor.on_call(frame);
     } else if (!kHasCallEvents && what == PyTrace_C_CALL) {
       return before_native(argument, nullptr) ? 0 : -1;
     } else if (!kHasCallEvents) {
@@ -182,6 +186,12 @@ void PythonMonitor::on_return(PyFrameObject* frame) {
     scopes_.pop_back();
   }
   if (on_return) on_return();
+}
+
+void PythonMonitor::on_unfollowed_call(PyFrameObject* frame) {
+  const Role role = role_of(code_of(frame));
+  if (role == Role::Compiler) on_call(frame);
+  if (role == Role::OptimizerStep) enter_optimizer(frame);
 }
 
 void PythonMonitor::on_call(PyFrameObject* frame) {
@@ -208,7 +218,7 @@ void PythonMonitor::on_call(PyFrameObject* frame) {
       if (at_origin) enter_module(frame);
       break;
     case Role::OptimizerStep:
-      if (at_origin && skips_everything()) enter_optimizer(frame);
+      if (at_origin) enter_optimizer(frame);
       break;
     case Role::Checkpoint:
       checkpointing_ = true;
@@ -258,12 +268,24 @@ void PythonMonitor::note_callback(PyFrameObject* frame) {
   }
 }
 
+/// Of a stock optimizer's step nothing is learned, as later calls make it a call step.
 void PythonMonitor::enter_optimizer(PyFrameObject* frame) {
-  py::object restore = owned_name("_skipped_steps", "hide_gradients")(local_of(frame, "args"));
-  if (restore.is_none()) return;
-  left_out_work_ = true;
-  push({frame, Role::OptimizerStep, module(), !scopes_.empty() && scopes_.back().in_child,
-        std::move(restore)});
+  const py::object args = local_of(frame, "args");
+  const bool unfollowed = in_machinery();
+  const bool stock = judges_ && !unfollowed &&
+                     found_->info.attr("knowledge")
+                         .attr("note_step")(args, local_of(frame, "kwargs"))
+                         .cast<bool>();
+  if (stock) {
+    object(because("steps an optimizer that is not capturable, other than as `optimizer.step()`",
+                   "Call it that way, or pass the optimizer through cg.capturable."));
+  }
+  py::object restore;
+  if (skips_everything()) restore = owned_name("_skipped_steps", "hide_gradients")(args);
+  if (restore && restore.is_none()) restore = py::object();
+  left_out_work_ |= restore && !unfollowed;
+  push({frame, stock || unfollowed ? Role::Machinery : Role::OptimizerStep, module(),
+        !scopes_.empty() && scopes_.back().in_child, std::move(restore)});
 }
 
 void PythonMonitor::enter_module(PyFrameObject* frame) {

@@ -16,18 +16,16 @@
 
 namespace cudagraph_ext::detail {
 
+class PythonCall;
+
 /// Follows a call with a profile hook: which module is running, which code has run, and what it
 /// does that a replay would skip. The hook calls no Python code, which Dynamo might try to compile.
 class PythonMonitor : public EffectMonitor {
  public:
-  enum class Purpose : uint8_t {
-    Judge,  ///< Whether a replay could stand in for the call.
-    Name,   ///< Only its modules and launches.
-  };
-
-  /// `info` is a `_segments.TargetInfo`, or None for a graph made by hand. It takes the GIL as it
-  /// needs.
-  PythonMonitor(py::handle info, Purpose purpose);
+  /// `info` is a `_segments.TargetInfo`, or None for a graph made by hand. With a `call` it judges
+  /// whether a replay could stand in for that, and without one it only names modules and launches.
+  /// It takes the GIL as it needs.
+  PythonMonitor(py::handle info, PythonCall* call);
   ~PythonMonitor() override;
   PythonMonitor(const PythonMonitor&) = delete;
   PythonMonitor& operator=(const PythonMonitor&) = delete;
@@ -38,6 +36,7 @@ class PythonMonitor : public EffectMonitor {
   void leave_backward() override;
   void unlocked(c10::function_ref<void()> work) override;
   bool is_self_contained() override { return self_contained_; }
+  bool allows_checks() override { return true; }
   size_t functions_run() override { return functions_run_; }
   bool is_only_rank() override { return only_rank_; }
   bool tolerates_uncached_casts() override { return known_uncompiled_; }
@@ -48,12 +47,16 @@ class PythonMonitor : public EffectMonitor {
   [[nodiscard]] bool found_new_code() const override { return found_new_code_; }
   [[nodiscard]] bool left_out_work() const override { return left_out_work_; }
   [[nodiscard]] bool disturbed() const override { return disturbed_; }
-  [[nodiscard]] bool asked_if_capturing() const override { return asked_; }
   [[nodiscard]] bool specializes() const override { return compiled_ || scripted_; }
   [[nodiscard]] bool exposed_memory() const override { return exposed_memory_; }
   [[nodiscard]] bool recomputes() const override { return checkpointing_; }
 
+  /// Calls a function with its arguments and keywords, as a call step if this thread is followed.
+  static py::object call_step(const py::tuple& values);
+
  private:
+  class Step;
+
   struct Hook {
     Py_tracefunc function = nullptr;
     py::object argument;
@@ -88,6 +91,7 @@ class PythonMonitor : public EffectMonitor {
     py::object info;
     py::object token;
     py::object root;
+    py::object frames;  ///< The module `_guards.frames`.
     py::capsule self;
     py::list code;
     py::list wide_types;
@@ -106,6 +110,7 @@ class PythonMonitor : public EffectMonitor {
   static int on_event(PyObject* self, PyFrameObject* frame, int what, PyObject* argument);
   [[nodiscard]] bool in_machinery() const;
   void on_call(PyFrameObject* frame);
+  void on_unfollowed_call(PyFrameObject* frame);
   void on_return(PyFrameObject* frame);
   void note_locals(PyFrameObject* frame);
   void note_type(PyFrameObject* frame, PyObject* object);
@@ -123,6 +128,12 @@ class PythonMonitor : public EffectMonitor {
   void judge_event(const NativeCall& call, const KnownNative& native, PyFrameObject* frame);
   void close_native(PyFrameObject* frame);
   [[nodiscard]] std::optional<Reason> closing_objection() const;
+
+  // In python_steps.cpp.
+  /// Whether it judges, and the call's own thread is in none of torch's callbacks.
+  [[nodiscard]] bool is_at_top() const;
+  py::object ask_frames(const char* question) const;
+  void note_read(PyObject* subject);
 
   void enter_module(PyFrameObject* frame);
   void name_tree(PyObject* module, const std::string& name);
@@ -144,7 +155,10 @@ class PythonMonitor : public EffectMonitor {
   const char* aside_ = nullptr;
   std::optional<Reason> took_address_;  ///< Of an input, which only a launch is a good use for.
   std::string event_location_;
+  PythonCall* call_;
+  PyFrameObject* base_ = nullptr;  ///< The one that makes the call.
   bool judges_;
+  bool in_step_ = false;
   std::atomic<bool> self_contained_;
   std::atomic<size_t> functions_run_ = 0;
   bool only_rank_ = false;
@@ -157,7 +171,6 @@ class PythonMonitor : public EffectMonitor {
   bool paused_collector_ = false;
   bool found_new_code_ = false;
   bool disturbed_ = false;
-  bool asked_ = false;
   bool checkpointing_ = false;
   bool compiled_ = false;
   bool scripted_ = false;

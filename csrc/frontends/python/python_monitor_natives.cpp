@@ -102,6 +102,7 @@ void PythonMonitor::on_native(const NativeCall& call, PyFrameObject* frame) {
     if (inner) judge(*inner, know(*inner), frame);
     return;
   }
+  if (native.role == NativeRole::Reads) return note_read(call.subject);
   const bool in_compiler = principal_of(frame) == Author::Compiler;
   const bool foreign = !in_compiler && native.role == NativeRole::Extension;
   const bool launches = foreign || native.role == NativeRole::Launches ||
@@ -153,10 +154,9 @@ void PythonMonitor::judge(const NativeCall& call, const KnownNative& native, PyF
       harmless |= principal == Author::TorchCore && native.name == "_thread.get_ident";
       break;
     case NativeRole::AsksIfCapturing:
-      // An optimizer asks only in order to check itself.
-      asked_ |= !is_in(frame, "torch/optim/") &&
-                !(frame != nullptr && is_in(caller_of(frame), "torch/optim/"));
-      return;
+      // Others ask through `_capture_status.py`, or are told no by leaving the capture.
+      harmless |= principal != Author::User;
+      break;
     case NativeRole::Identifies:
     case NativeRole::TakesAddress:
     case NativeRole::TakesStorage:
@@ -170,6 +170,8 @@ void PythonMonitor::judge(const NativeCall& call, const KnownNative& native, PyF
     case NativeRole::RecordsEvent:
     case NativeRole::AwaitsEvent:
       return judge_event(call, native, frame);
+    case NativeRole::Reads:
+      return;
     case NativeRole::Warns:
       warned_ = true;
       return;

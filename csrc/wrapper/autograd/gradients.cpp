@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "../call.h"
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -21,6 +23,13 @@ bool is_usable(const at::Tensor& gradient) {
   return gradient.defined() && is_plain(*gradient.unsafeGetTensorImpl());
 }
 
+bool has_changed(bool at_a_call_step, const at::Tensor& now, const at::Tensor& original) {
+  if (at_a_call_step && now.defined() && now.is_same(original)) {
+    throw Refusal{because("puts a .grad back after a call step", "Do that outside the call.")};
+  }
+  return at_a_call_step || !now.is_same(original);
+}
+
 }  // namespace
 
 Gradients::Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint) {
@@ -36,6 +45,32 @@ Gradients::Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint
   }
 }
 
+void Gradients::note_call_step(Tensors& given) {
+  auto& changes = at_call_steps_.emplace_back();
+  for (Slot& slot : slots_) {
+    if (slot.leaf.expired()) continue;
+    const at::Tensor& now = meta_of(slot.leaf).grad_;
+    slot.changed = has_changed(slot.changed, now, slot.original);
+    if (!slot.changed) continue;
+    changes.emplace_back(slot.leaf, now.defined() ? std::optional(given.size()) : std::nullopt);
+    if (now.defined()) given.push_back(now);
+  }
+}
+
+void Gradients::move_call_steps(size_t first_output) {
+  for (auto& changes : at_call_steps_) {
+    for (auto& [_, output] : changes) {
+      if (output) *output += first_output;
+    }
+  }
+}
+
+void Gradients::before_call_step(size_t step, at::TensorList outputs) const {
+  for (const auto& [leaf, output] : at_call_steps_[step]) {
+    if (!leaf.expired()) meta_of(leaf).grad_ = output ? outputs[*output] : at::Tensor();
+  }
+}
+
 void Gradients::settle(const Footprint& footprint, bool always, Tensors& outputs) {
   std::erase_if(slots_, [](const Slot& slot) { return slot.leaf.expired(); });
   for (Slot& slot : slots_) {
@@ -46,7 +81,7 @@ void Gradients::settle(const Footprint& footprint, bool always, Tensors& outputs
       slot.version_bumps = version_of(original) - slot.version_bumps;
     }
     const at::Tensor& now = meta_of(slot.leaf).grad_;
-    slot.changed = !now.is_same(slot.original);
+    slot.changed = has_changed(slot.changed, now, slot.original);
     if (slot.changed && now.defined()) {
       slot.output = outputs.size();
       outputs.push_back(now);

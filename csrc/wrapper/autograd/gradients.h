@@ -15,6 +15,10 @@ class Gradients {
   /// Notes each leaf's gradient before a capture, and holds it until `rewind`.
   Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint);
 
+  /// At a call step of the capture: appends the gradients that the call has set so far to `given`.
+  void note_call_step(Tensors& given);
+  /// Says where those begin among the outputs.
+  void move_call_steps(size_t first_output);
   /// After the capture: appends the gradients that the call set to `outputs`. Unless the call used
   /// or changed one, or `always`, it does not depend on them.
   void settle(const Footprint& footprint, bool always, Tensors& outputs);
@@ -27,6 +31,7 @@ class Gradients {
   [[nodiscard]] Tensors drop(const Outputs& outputs) const;
   /// After `drop`, if there is no launch after all.
   void undo_drop(const Outputs& outputs) const;
+  void before_call_step(size_t step, at::TensorList outputs) const;
   void after_launch(at::TensorList outputs) const;
 
  private:
@@ -42,6 +47,8 @@ class Gradients {
   };
 
   std::vector<Slot> slots_;
+  /// For each call step, the leaves whose gradient has changed by then, and what it is.
+  std::vector<std::vector<std::pair<WeakTensor, std::optional<size_t>>>> at_call_steps_;
 };
 
 }  // namespace cudagraph_ext::detail

@@ -225,7 +225,7 @@ void Pair::refuse_backward(BackwardCall& call, Reason reason) {
 void Pair::observe_backward(BackwardCall& call) {
   require_no_backward_toggle(*context_->rules);
   backward_seen_.reset();
-  Verdict verdict = observe(call, {.warm = observations_ > 1});
+  Verdict verdict = observe(call, {.warm = observations_ > 1, .backward = true});
   if (auto* seen = std::get_if<std::shared_ptr<Observation>>(&verdict)) {
     // Autograd adds gradients in place or not by reference counts, which a capture changes.
     (*seen)->fingerprint.reset();

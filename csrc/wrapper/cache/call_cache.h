@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -42,6 +43,9 @@ struct Entry {
   std::shared_ptr<const Fallback> fallback;  ///< The latest; `history` says whether it stands.
   SignatureHistory history;
   bool needs_observation = false;  ///< Its family's precedent has not served for it.
+  std::optional<std::vector<Read>>
+      reads;                            ///< Those of its latest observation with floats among them.
+  std::optional<Reason> changing_read;  ///< Why a graph or an observation has last been no use.
   int64_t last_use = 0;
   /// Since when it has found no memory, and in how many calls.
   int64_t waiting_since = 0;
@@ -78,6 +82,10 @@ class CallCache {
 
   void add(Entry& entry, Variant variant, Dropped& dropped);
   void remove(Entry& entry, VariantTest test, Dropped& dropped);
+  void remove_stale(Entry& entry, const Variants& stale, Dropped& dropped) {
+    remove(
+        entry, [&](const Variant& it) { return std::ranges::count(stale, it) > 0; }, dropped);
+  }
   /// Drops the graphs of states that have not come back.
   void forget_states(Entry& entry, Dropped& dropped);
   /// Whether a graph of this entry and family, which leaves something alive, is to share a pool.

@@ -80,7 +80,7 @@ std::shared_ptr<Observation> Dispatch::observe_padded(const Observation& precede
   auto* seen = std::get_if<std::shared_ptr<Observation>>(&verdict);
   const std::lock_guard lock(cache_.mutex);
   advance(event::Observed{});
-  if (seen == nullptr || !(*seen)->vetted) return nullptr;
+  if (seen == nullptr || !(*seen)->vetted || !(*seen)->steps.empty()) return nullptr;
   cache_.add(*entry_, {*seen, family_, nullptr, nullptr}, dropped_);
   return *seen;
 }

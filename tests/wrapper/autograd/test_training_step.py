@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from programs import DEVICE, ON_GPU, SEGMENT_CALLS, WIDTH, batches, compare, convnet, mlp, randn
+from programs import DEVICE, SEGMENT_CALLS, WIDTH, batches, compare, convnet, mlp, randn
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
@@ -200,15 +200,14 @@ def test_a_scaler_with_an_optimizer_that_is_not_fused_gives_a_reason():
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
-def test_a_stock_adam_gives_a_reason_that_names_capturable(options):
+def test_a_stock_adam_is_a_call_step(options):
     def program(wrap):
         model = mlp()
         optimizer = optim.Adam(model.parameters(), **options)
         step = wrap(whole_step(model, optimizer))
         return run_steps(step, model, optimizer, batches(SEGMENT_CALLS))
 
-    wrap = compare(program, replayed="segments")
-    assert not ON_GPU or any("cg.capturable" in reason.remedy for reason in wrap.report.reasons)
+    compare(program, at_least=SEGMENT_CALLS - 4)
 
 
 def test_adagrad_never_has_its_count_frozen():
@@ -218,7 +217,7 @@ def test_adagrad_never_has_its_count_frozen():
         step = wrap(whole_step(model, optimizer))
         return run_steps(step, model, optimizer, batches(SEGMENT_CALLS))
 
-    compare(program, replayed="segments")
+    compare(program)
 
 
 @pytest.mark.parametrize("prepare", [lambda optimizer: optimizer, cg.capturable])

@@ -1,0 +1,106 @@
+// Values that a call reads from the GPU, which are checks where a replay could undo all before
+// them.
+
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+
+#include "../compat/tensors.h"
+#include "../driver/error.h"
+#include "../policy/sizes.h"
+#include "tracer_context.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// What an operator reads, if all that the CPU gets is a few bytes that lie together.
+const at::Tensor* small_source(const OperatorFacts& facts,
+                               c10::ArrayRef<const c10::IValue> arguments) {
+  if (!facts.copies && facts.name != "aten::_local_scalar_dense") return nullptr;
+  const at::Tensor& target = arguments[0].toTensor();
+  const at::Tensor& source = arguments[facts.copies ? 1 : 0].toTensor();
+  const bool plain = is_replayable(source) && is_replayable(target) && source.is_contiguous() &&
+                     target.is_contiguous() && source.dtype() == target.dtype() &&
+                     source.sizes() == target.sizes() && !(facts.copies && arguments[2].toBool());
+  return plain && source.numel() > 0 && source.nbytes() <= Read::kMostBytes ? &source : nullptr;
+}
+
+bool can_undo(const std::vector<OutsideStorage>& written, const CheckedReads& checks) {
+  size_t bytes = 0;
+  for (const OutsideStorage& it : written) {
+    if (!it.on_gpu || (checks.undone != nullptr &&
+                       std::ranges::count(*checks.undone, it.data, &OutsideStorage::data) == 0)) {
+      return false;
+    }
+    bytes += it.bytes;
+  }
+  return is_cheap_to_undo(bytes);
+}
+
+std::string bytes_now(Extent source) {
+  std::string bytes(source.bytes(), '\0');
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+  check(
+      cudaMemcpyAsync(bytes.data(), pointer(source.begin), bytes.size(), cudaMemcpyDefault, stream),
+      "read a value");
+  check(cudaStreamSynchronize(stream), "read a value");
+  return bytes;
+}
+
+}  // namespace
+
+/// What no operator of ATen's does may write memory unseen. One that draws holds the generators.
+bool Tracer::may_check(const Context& context) const {
+  for (const Context* open = &context; open != nullptr; open = open->parent) {
+    if (open->facts->draws || !open->facts->understood) return false;
+  }
+  return checks && monitor_->allows_checks() && Context::backward_depth == 0 && !trace_.objection &&
+         !trace_.launched && trace_.streams.empty() && trace_.reads.size() < Read::kMost &&
+         trace_.device == c10::cuda::current_device() && context.outermost->record.understood &&
+         claimed() == context.outermost->record.first_node &&
+         std::ranges::all_of(trace_.instructions, &Instruction::understood);
+}
+
+void Tracer::note_read(Context& context, const at::RecordFunction& event) {
+  context.reads = false;
+  if (std::exchange(passes_over_read_, false)) {
+    context.reads = probe_ != nullptr;
+    if (context.reads) probe_->begin_read({}, {});
+    return;
+  }
+  Reason reason =
+      because("reads a value from the GPU (" + context.outermost->record.name + ")",
+              "Keep the value on the GPU (torch.where, a mask), or read it outside the call.");
+  const at::Tensor* source = small_source(*context.facts, arguments_of(*context.facts, event));
+  auto written = source != nullptr && may_check(context) ? footprint_.written() : std::nullopt;
+  if (!written || !can_undo(*written, *checks)) return object(std::move(reason));
+
+  const bool floating = source->is_floating_point() || source->is_complex();
+  const std::vector<Read>* expected = checks->expected;
+  if (probe_ != nullptr && floating && expected == nullptr) return object(std::move(reason));
+  // The line needs the interpreter, which must not be waited for during the read.
+  reason.module = module();
+  reason.location = monitor_->location();
+  const Extent extent = extent_of(*source->unsafeGetTensorImpl());
+  context.reads = true;
+  std::string bytes = probe_ != nullptr ? probe_->begin_read(extent, *written) : bytes_now(extent);
+  reason.cause += " that differs from call to call";
+  const size_t index = trace_.reads.size();
+  if (expected != nullptr && (index >= expected->size() || (*expected)[index].bytes != bytes)) {
+    end_read(context);
+    met_other_value_ = !floating;
+    return object(std::move(reason));
+  }
+  trace_.reads.push_back({std::move(bytes), floating, std::move(reason)});
+  trace_.undone = *std::move(written);
+}
+
+void Tracer::end_read(Context& context) {
+  if (!std::exchange(context.reads, false) || probe_ == nullptr) return;
+  try {
+    probe_->end_read();
+  } catch (const GraphError&) {  // The context is lost, and the next CUDA call will say so.
+  }
+}
+
+}  // namespace cudagraph_ext::detail
