@@ -34,10 +34,9 @@ add_folders(cudagraph_ext_driver csrc/driver)
 target_link_libraries(cudagraph_ext_driver PRIVATE cudagraph_ext::torch)
 
 add_library(cudagraph_ext SHARED)
-add_folders(cudagraph_ext csrc/compat csrc/trace csrc/capture csrc/exec csrc/graph csrc/wrapper
-            csrc/wrapper/autograd csrc/wrapper/cache csrc/wrapper/padding csrc/wrapper/steps
-            csrc/frontends/ops
-            csrc/frontends/torchscript)
+add_folders(cudagraph_ext csrc/compat csrc/trace csrc/capture csrc/capture/random csrc/exec
+            csrc/graph csrc/wrapper csrc/wrapper/autograd csrc/wrapper/cache csrc/wrapper/padding
+            csrc/wrapper/steps csrc/frontends/ops csrc/frontends/torchscript)
 target_link_libraries(cudagraph_ext
   PRIVATE cudagraph_ext_plain cudagraph_ext_driver ${CMAKE_DL_LIBS}
   PUBLIC cudagraph_ext::torch)
@@ -56,7 +55,7 @@ endfunction()
 
 if(CUDAGRAPH_EXT_PYTHON)
   Python_add_library(_C MODULE WITH_SOABI)
-  add_folders(_C csrc/frontends/python)
+  add_folders(_C csrc/frontends/python csrc/frontends/python/guards)
   link_engine(_C)
   target_link_libraries(_C PRIVATE "${TORCH_ROOT}/lib/libtorch_python.so")
   # Symbols stay visible so that the module and the engine share their inline variables. pybind11

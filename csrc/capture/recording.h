@@ -10,7 +10,7 @@
 #include "../trace/outside.h"
 #include "capture_mode.h"
 #include "pool.h"
-#include "rng_state.h"
+#include "random/rng_state.h"
 #include "side_streams.h"
 
 namespace cudagraph_ext::detail {

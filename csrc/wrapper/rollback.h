@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "../capture/rng_state.h"
+#include "../capture/random/rng_state.h"
 #include "../compat/saved_tensors.h"
 #include "observation.h"
 

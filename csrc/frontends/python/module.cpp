@@ -6,7 +6,7 @@
 #include "../torchscript/script_code.h"
 #include "bind_graph.h"
 #include "callee.h"
-#include "guards.h"
+#include "guards/guards.h"
 
 namespace cudagraph_ext::detail {
 namespace {

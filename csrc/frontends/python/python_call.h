@@ -4,7 +4,7 @@
 #include <span>
 
 #include "callee.h"
-#include "python_watch.h"
+#include "guards/python_watch.h"
 
 namespace cudagraph_ext::detail {
 

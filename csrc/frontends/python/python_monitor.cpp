@@ -6,7 +6,7 @@
 
 #include "../../trace/tracer.h"
 #include "../../wrapper/skipping.h"
-#include "python_watch.h"
+#include "guards/python_watch.h"
 
 namespace cudagraph_ext::detail {
 namespace {

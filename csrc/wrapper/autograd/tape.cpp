@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "../../capture/attention_seeds.h"
+#include "../../capture/random/attention_seeds.h"
 #include "../call.h"
 #include "autograd_graph.h"
 

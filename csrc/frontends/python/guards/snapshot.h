@@ -6,10 +6,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "../../wrapper/call.h"
+#include "../../../wrapper/call.h"
+#include "../held.h"
 #include "dict_watch.h"
 #include "guards.h"
-#include "held.h"
 
 namespace cudagraph_ext::detail {
 

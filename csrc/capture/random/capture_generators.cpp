@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "../driver/error.h"
-#include "../driver/streams.h"
+#include "../../driver/error.h"
+#include "../../driver/streams.h"
 #include "lent_generators.h"
 
 namespace cudagraph_ext::detail {

@@ -5,9 +5,9 @@
 
 #include <array>
 
-#include "../driver/error.h"
-#include "../driver/streams.h"
-#include "../ir/words.h"
+#include "../../driver/error.h"
+#include "../../driver/streams.h"
+#include "../../ir/words.h"
 
 namespace cudagraph_ext::detail {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "../torchscript/script_watch.h"
+#include "../../torchscript/script_watch.h"
 
 namespace cudagraph_ext::detail {
 

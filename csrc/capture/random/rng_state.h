@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "../driver/copy.h"
+#include "../../driver/copy.h"
 
 namespace at {
 struct CUDAGeneratorImpl;

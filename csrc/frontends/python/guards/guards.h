@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "held.h"
+#include "../held.h"
 
 namespace cudagraph_ext::detail {
 

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/function_hook.h>
 
-#include "../trace/tracer.h"
+#include "../../trace/tracer.h"
 
 namespace cudagraph_ext::detail {
 

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "flatten.h"
-#include "python_frontend.h"
+#include "../flatten.h"
+#include "../python_frontend.h"
 #include "snapshot.h"
 
 namespace cudagraph_ext::detail {

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "../../trace/outside.h"
+#include "../../../trace/outside.h"
 
 namespace cudagraph_ext::detail {
 namespace {

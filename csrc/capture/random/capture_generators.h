@@ -5,8 +5,8 @@
 #include <memory>
 #include <optional>
 
-#include "../compat/torch_graph.h"
-#include "../trace/tracer.h"
+#include "../../compat/torch_graph.h"
+#include "../../trace/tracer.h"
 #include "rng_state.h"
 
 namespace cudagraph_ext::detail {
