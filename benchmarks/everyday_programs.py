@@ -1,8 +1,7 @@
 """The everyday benchmark's programs, with random weights, and the traffic that they meet."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -12,29 +11,13 @@ from torch import Tensor, nn
 from transformers import BertConfig, BertForSequenceClassification, BertModel
 
 import torch_cudagraph_ext as cg
+from benchmarks.everyday_steps import STEP_PROGRAMS
+from benchmarks.program import Program, Shape, Wrap
 from benchmarks.timing import Arguments, Call
 from benchmarks.workloads import BERT_VOCABULARY, DEVICE, WORKLOADS, images, integers
 
-Wrap = Callable[[Any], Any]
-Shape = tuple[int, ...]
-
 _SIGHTINGS = 8
 _SENTENCES_IN_A_BATCH = 16
-
-
-@dataclass(frozen=True)
-class Program:
-    """`start` builds it afresh, with its one line, and returns what is called on each input."""
-
-    start: Callable[[Wrap], Call]
-    inputs: Callable[[Shape], Arguments]
-    traffic: Callable[[], tuple[list[Shape], list[Shape]]]
-    """The shapes from the cold start on, and those of the steady state after it."""
-    outsider: Shape
-    """One that the traffic lacks, on which libraries load their kernels."""
-    trains: bool = False
-    forms: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"wrapped": {}})
-    """The options of each wrapped form."""
 
 
 def minilm(kind: Callable[[BertConfig], nn.Module] = BertModel) -> nn.Module:
@@ -110,6 +93,7 @@ def _training(steps: int, *, whole_step: bool) -> Program:
         partial(_batches_of_sentences, steps),
         (7, 6) * (_SENTENCES_IN_A_BATCH // 2),
         trains=True,
+        exact=False,
     )
 
 
@@ -136,4 +120,5 @@ PROGRAMS = {
     "tune_500": _training(500, whole_step=False),
     "tune_step_70": _training(70, whole_step=True),
     "tune_step_500": _training(500, whole_step=True),
+    **STEP_PROGRAMS,
 }

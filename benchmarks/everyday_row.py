@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 import torch_cudagraph_ext as cg
-from benchmarks.everyday_programs import PROGRAMS, Program
+from benchmarks.everyday_programs import PROGRAMS
 from benchmarks.footprint import describe, mebibytes
 from benchmarks.processes import Row
+from benchmarks.program import Program
 from benchmarks.results import Record
 from benchmarks.timing import Arguments, Call, time_calls
 from benchmarks.workloads import configure_torch
@@ -57,14 +58,14 @@ def _phase(row: Row, call: Call, inputs: Sequence[Arguments], wrappers: list[Any
 
 def _agrees(program: Program, options: Any, call: Call, inputs: Sequence[Arguments]) -> bool:
     """Whether it gives eager's bits, or with pads is close to them."""
-    if program.trains:  # It has moved on, so it begins again, on a few batches that recur.
+    if program.trains or program.stateful:  # It has moved on, so it begins again.
         fresh, inputs = _start(program, options, []), list(inputs[:8]) * 5
         results = [fresh(*arguments) for arguments in inputs]
     else:
         results = [call(*arguments) for arguments in inputs]
     eager = _start(program, None, [])
     expected = [eager(*arguments) for arguments in inputs]
-    exact = not program.trains and "pad" not in options
+    exact = program.exact and "pad" not in options
     return all(
         torch.equal(a, b) if exact else bool((a - b).norm() <= _TOLERANCE * b.norm())
         for a, b in zip(results, expected, strict=True)
@@ -92,4 +93,8 @@ def run(name: str, form: str, row: Row) -> None:
         row.record(peak_mib=mebibytes(torch.cuda.max_memory_reserved() - inputs_bytes))
         if wrappers:
             row.record(wrapper=describe(wrappers[0]))
-            row.record(agrees=_agrees(program, options, call, steady[:_CHECKED_CALLS]))
+            row.record(
+                agrees=_agrees(
+                    program, options, call, steady[: min(_CHECKED_CALLS, len(steady) // 4)]
+                )
+            )

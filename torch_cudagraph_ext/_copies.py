@@ -1,28 +1,51 @@
-"""Hides that a call ran on copies of its arguments, once its capture has been left."""
+"""Carries over to a call's arguments what a capture has done to copies of them."""
 
 import collections
 import gc
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from ._guards.containers import Parts, put_together, set_attributes, take_apart
 
+Copy = tuple[int | None, Any, Any]
+"""A container's place among the arguments, or `None` for a tensor; the copy; and the original."""
 
-def put_back(pairs: list[tuple[Any, Any]], result: object) -> object:
+Change = tuple[list[Any] | None, dict[str, Any], list[str]]
+"""All items if any differs, the attributes that are set, and those that are deleted."""
+
+
+def changes(copies: list[Copy]) -> list[tuple[Any, ...]]:
+    """The place and the `Change` of each container that has one."""
+    originals = _Originals(copies)
+    return [
+        (place, *change)
+        for place, copy, original in copies
+        if place is not None and (change := _compare(original, copy, originals.is_same))
+    ]
+
+
+def apply(target: Any, items: list[Any] | None, new: dict[str, Any], deleted: list[str]) -> None:
+    """Make a `Change`. No code of the target's class runs."""
+    if items is not None:
+        _set_items(target, items)
+    for name in deleted:
+        object.__delattr__(target, name)
+    set_attributes(target, new)
+
+
+def put_back(copies: list[Copy], result: object) -> object:
     """Give each original what was done to its copy, and every place in which that was kept.
 
-    `pairs` has each copy with its original. Return what takes the place of `result`.
+    Return what takes the place of `result`.
     """
-    originals = _Originals(pairs)
-    # A container that was passed twice has two copies, of which only one may have changed.
-    containers = [(copy, it, take_apart(it)) for copy, it in pairs if not torch.is_tensor(it)]
-    for copy, original, before in containers:
-        originals.assign(original, before, take_apart(copy))
-    sought = [copy for copy, _ in pairs]
-    seen = {id(pair): pair for pair in pairs}
+    originals = _Originals(copies)
+    by_place = {place: original for place, _, original in copies}
+    for place, *change in changes(copies):
+        originals.apply(by_place[place], *change)
+    sought = [copy for _, copy, _ in copies]
+    seen: dict[int, object] = {id(it): it for it in copies}
     while sought:
         holders = [it for it in gc.get_referrers(*sought) if id(it) not in seen]
         sought = [it for it in holders if isinstance(it, tuple)]  # These are replaced in turn.
@@ -34,54 +57,59 @@ def put_back(pairs: list[tuple[Any, Any]], result: object) -> object:
 
 
 class _Originals:
-    def __init__(self, pairs: list[tuple[Any, Any]]) -> None:
-        self._by_id = {id(copy): original for copy, original in pairs}
+    def __init__(self, copies: list[Copy]) -> None:
+        self._by_id = {id(copy): original for _, copy, original in copies}
         self.replaced: list[object] = []
         """Holds the tuples whose ids are in use."""
+
+    def is_same(self, original: Any, copy: Any) -> bool:
+        if type(original) is type(copy) is tuple and len(original) == len(copy):
+            return all(map(self.is_same, original, copy))
+        return self._by_id.get(id(copy), copy) is original
 
     def of(self, value: Any) -> Any:
         if isinstance(value, tuple) and id(value) not in self._by_id:
             items = [self.of(item) for item in value]
-            if not _are_same(items, list(value)):
+            if not all(map(operator.is_, items, value)):
                 self.replaced.append(value)
                 self._by_id[id(value)] = put_together(type(value), (items, {}))
         return self._by_id.get(id(value), value)
+
+    def apply(self, target: Any, items: Any, new: dict[str, Any], deleted: list[str]) -> None:
+        items = None if items is None else list(map(self.of, items))
+        apply(target, items, {name: self.of(it) for name, it in new.items()}, deleted)
 
     def replace_in(self, holder: Any) -> None:
         if isinstance(holder, types.CellType):
             holder.cell_contents = self.of(holder.cell_contents)
         elif isinstance(holder, set):
             holder.symmetric_difference_update(holder ^ set(map(self.of, holder)))
-        else:
-            self.assign(holder, take_apart(holder), take_apart(holder))
-
-    def assign(self, target: Any, before: Parts | None, wanted: Parts | None) -> None:
-        """Make the changes that lead from one to the other, with originals for copies."""
-        if before is None or wanted is None or isinstance(target, tuple | slice):
-            return
-        (old_items, old), (items, attributes) = before, wanted
-        items = [self.of(item) for item in items]
-        if not _are_same(items, old_items):
-            _set_items(target, items, old_items)
-        for name in old.keys() - attributes.keys():
-            object.__delattr__(target, name)
-        new = {name: self.of(value) for name, value in attributes.items()}
-        set_attributes(target, {k: v for k, v in new.items() if k not in old or old[k] is not v})
+        elif change := _compare(holder, holder, lambda it, _: self.of(it) is it):
+            self.apply(holder, *change)
 
 
-def _are_same(items: list[Any], others: list[Any]) -> bool:
-    return len(items) == len(others) and all(map(operator.is_, items, others))
+def _compare(original: Any, copy: Any, is_same: Callable[[Any, Any], bool]) -> Change | None:
+    nothing: Parts = [], {}
+    if isinstance(original, tuple | slice):
+        return None
+    old_items, old = take_apart(original) or nothing
+    items, attributes = take_apart(copy) or nothing
+    same = len(items) == len(old_items) and all(map(is_same, old_items, items))
+    new = {k: v for k, v in attributes.items() if k not in old or not is_same(old[k], v)}
+    deleted = [name for name in old if name not in attributes]
+    return None if same and not new and not deleted else (None if same else items, new, deleted)
 
 
-def _set_items(target: Any, items: list[Any], old: list[Any]) -> None:
-    """Both lists are as `take_apart` gives them."""
+def _set_items(target: Any, items: list[Any]) -> None:
+    """They are as `take_apart` gives them."""
     if isinstance(target, list):
         list.__setitem__(target, slice(None), items)
     elif isinstance(target, collections.deque):
         collections.deque.__init__(target, items[:-1], items[-1])
     else:
-        base = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
-        if not _are_same(items[: len(old) : 2], old[::2]):
+        base: Any = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
+        keys = items[::2]
+        if len(keys) < len(target) or not all(map(operator.is_, keys, base.keys(target))):
             base.clear(target)
-        for key, item in zip(items[::2], items[1::2], strict=True):
+        for key, item in zip(keys, items[1::2], strict=True):
             base.__setitem__(target, key, item)

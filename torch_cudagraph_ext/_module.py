@@ -10,13 +10,22 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from . import _C
+from ._methods import Routes, routed_methods
 from ._pad import check_arguments
 from ._wrapper import Options, Wrapper, callee_for, for_compiler, recipe, wrap
 
 # What Lightning, `Module.compile` and Hugging Face assign must not reach the original through the
 # shared dict: it refers to the wrapper.
 _OWN = ("forward", "_compiled_call_impl", "_compiled_call", "_last_compile_config")
-_SLOTS = ("_cg_original", "_cg_engine", "_cg_options", "_cg_call", "_cg_forward", "_cg_own")
+_SLOTS = (
+    "_cg_original",
+    "_cg_engine",
+    "_cg_options",
+    "_cg_call",
+    "_cg_forward",
+    "_cg_own",
+    "_cg_methods",
+)
 
 _subclasses: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
 
@@ -28,6 +37,7 @@ class GraphedModule(Wrapper):
     _cg_call: Callable[..., Any]
     _cg_forward: Callable[..., Any]
     _cg_own: dict[str, Any]
+    _cg_methods: Routes
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(self)(...)`, as in slicing a `Sequential`, makes a model and not a wrapper."""
@@ -111,6 +121,8 @@ def _subclass_of(cls: type) -> type:
         # Hugging Face finds a model's settings by these names.
         names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
         namespace = {"__slots__": _SLOTS, "__doc__": cls.__doc__, **names}
+        own = {*vars(GraphedModule), *vars(Wrapper)}
+        namespace |= {name: it for name, it in routed_methods(cls).items() if name not in own}
         metaclass: Any = type(cls)
         subclass = _subclasses[cls] = metaclass(cls.__name__, (GraphedModule, cls), namespace)
     return subclass
@@ -145,6 +157,7 @@ def wrap_module(module: Module, options: Options) -> Module:
         "_cg_call": callee_for(engine, module, module, hooks=True),
         "_cg_forward": _forward_of(module, engine),
         "_cg_own": {},
+        "_cg_methods": {},
     }
     for name, value in fields.items():
         object.__setattr__(wrapper, name, value)

@@ -15,6 +15,7 @@ from . import _C
 from ._guards.kinds import Proxy
 from ._guards.knowledge import Following, Knowledge, Monitored, ReasonFields
 from ._guards.state import State
+from ._guards.stores import Stores
 from ._pad import positional_names
 
 # `Module.__call__` prefers the first of these to its own code, and that looks up the second.
@@ -75,9 +76,13 @@ class TargetInfo:
         self._promising: list[Segment] = []
         self._outdated = True
 
-    def state(self, arguments: list[object], constants: list[object]) -> State:
+    def state(
+        self, arguments: list[object], constants: list[object], stores: Stores | None
+    ) -> State:
         kinds: list[object] = [it for it in constants if isinstance(it, type | enum.Enum)]
-        return State(self.knowledge, self._target, arguments, kinds, self.prefix)
+        return State(
+            self.knowledge, self._target, arguments, kinds, self.prefix, stores or Stores()
+        )
 
     def parameter_names(self) -> list[str]:
         """Of the arguments that may be given by position."""

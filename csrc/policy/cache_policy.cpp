@@ -35,6 +35,8 @@ constexpr size_t kMaxPaths = 4;
 /// After this many new signatures in a row, a shape group is examined without waiting for a repeat.
 constexpr int kProbeStreak = 5;
 constexpr uint32_t kProbes = 2;
+/// A cache that has grown for so many calls may never begin again, and segments have time to pay.
+constexpr int kEndlessStreak = 256;
 constexpr int kCandidates = 6;
 constexpr int64_t kCloselyWatchedCalls = 32;
 constexpr int64_t kCallsPerRest = 8;
@@ -104,11 +106,14 @@ Action on(PolicyState& state, const event::Uncached& call) {
   const Limits& limits = state.limits;
   ShapeGroupHistory& group = state.group;
   const bool novel = call.uses == 1;
-  group.novel_streak = novel ? std::min(group.novel_streak + 1, 2 * kProbeStreak) : 0;
+  group.novel_streak = novel ? std::min(group.novel_streak + 1, kEndlessStreak) : 0;
   // Once some of a group have been refused, the rest go to their segments, unless one is used
   // enough to deserve a try of its own.
   if (!limits.strict && !group.captured && group.refusals >= kProbes &&
       call.uses <= 1U << std::min(2 * group.refusals, 16U)) {
+    return Action::RunSegments;
+  }
+  if (!limits.strict && call.has_stores && group.novel_streak == kEndlessStreak) {
     return Action::RunSegments;
   }
   state.callable.signatures_met += novel ? 1 : 0;

@@ -78,6 +78,7 @@ namespace event {
 /// A call's signature has no place. `uses` is its `Popularity`, with this call.
 struct Uncached {
   uint32_t uses = 1;
+  bool has_stores = false;  ///< Its state is among its arguments, and may grow for ever.
 };
 
 /// These two answer `Action::Admit`. After the first, the call has `Missed`.

@@ -95,6 +95,8 @@ class Tracer : public c10::DebugInfoBase {
   std::optional<CheckedReads> checks;
   /// Whether the objection is only that a read was not as expected.
   [[nodiscard]] bool met_other_value() const { return met_other_value_; }
+  /// Whether the `nonzero` that is starting is to read its size as a check.
+  bool take_checked_size() { return std::exchange(checks_size_, false); }
   /// Says that the value of this thread's next read is of no concern to the rest of the call.
   void pass_over_read() { passes_over_read_ = true; }
 
@@ -169,6 +171,7 @@ class Tracer : public c10::DebugInfoBase {
   std::atomic<bool> foreign_cpu_data_ = false;  ///< An unknown operator has written on the CPU.
   std::atomic<bool> paused_ = false;
   bool passes_over_read_ = false;
+  bool checks_size_ = false;
   bool met_other_value_ = false;
   std::atomic<int> open_launches_ = 0;
   std::mutex mutex_;

@@ -1,7 +1,12 @@
 // Values that a call reads from the GPU, which are checks where a replay could undo all before
 // them.
 
+#include <ATen/ops/count_nonzero.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/nonzero_ops.h>
+#include <ATen/ops/nonzero_static.h>
 #include <c10/cuda/CUDAStream.h>
+#include <torch/library.h>
 
 #include <algorithm>
 
@@ -47,7 +52,22 @@ std::string bytes_now(Extent source) {
   return bytes;
 }
 
+/// Torch's kernel waits for the size of its result, where no trace can see it.
+at::Tensor nonzero(c10::DispatchKeySet keys, const at::Tensor& mask) {
+  Tracer* tracer = Tracer::current();
+  if (tracer == nullptr || !tracer->take_checked_size()) {
+    constexpr c10::DispatchKeySet kRest(c10::DispatchKeySet::FULL_AFTER,
+                                        c10::DispatchKey::BackendSelect);
+    return at::_ops::nonzero::redispatch(keys & kRest, mask);
+  }
+  const auto count = at::count_nonzero(mask, std::nullopt).item<int64_t>();
+  at::Tensor found = at::empty({mask.dim(), count}, mask.options().dtype(at::kLong)).t();
+  return count == 0 ? found : found.copy_(at::nonzero_static(mask, count));
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(aten, BackendSelect, library) { library.impl("nonzero", TORCH_FN(nonzero)); }
 
 /// What no operator of ATen's does may write memory unseen. One that draws holds the generators.
 bool Tracer::may_check(const Context& context) const {
@@ -66,6 +86,11 @@ void Tracer::note_read(Context& context, const at::RecordFunction& event) {
   if (std::exchange(passes_over_read_, false)) {
     context.reads = probe_ != nullptr;
     if (context.reads) probe_->begin_read({}, {});
+    return;
+  }
+  if (context.facts->name == "aten::nonzero" && context.facts->overload.empty() &&
+      arguments_of(*context.facts, event)[0].toTensor().dim() > 0 && may_check(context)) {
+    checks_size_ = true;
     return;
   }
   Reason reason =

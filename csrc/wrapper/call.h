@@ -177,6 +177,18 @@ class Call {
   /// Whether the last run changed a container among the arguments that it was given.
   virtual bool changed_arguments() = 0;
 
+  // Stores. A frontend may take state that calls replace for more arguments, and changes to its
+  // arguments for a part of the result.
+  bool has_stores = false;
+  /// After an eager run: finds such state, from what has changed since `before` was made. Returns
+  /// whether later calls have it as arguments.
+  virtual bool learn_stores(Watch& /*before*/) { return false; }
+  /// Whether `set_result` can change the arguments, none of which `watch` reaches in another way.
+  virtual bool can_store(Watch& /*watch*/) { return false; }
+  /// Before a capture: keeps other threads' calls from the state that `run_with` swaps, until this
+  /// call is over. Returns false if one is using it.
+  virtual bool claim_state() { return true; }
+
   /// Takes the result apart and drops it. `watch` knows the objects that existed before the call.
   /// Throws Refusal, and keeps the result, if it could not be put together again.
   virtual Result take_result(Watch& watch) = 0;

@@ -51,6 +51,7 @@ bool Dispatch::replay(const Variants& variants) {
     }
     if (match == Match::Gone) stale_.push_back(variant);
     if (match != Match::Holds) continue;
+    if (variant.seen->stores && !call_.can_store(*variant.seen->watch)) continue;
     if (!variant.captured && !variant.seen->vetted &&
         (variant.seen->cannot_be_left() || !variant.seen->steps.empty() || call_.toggles)) {
       stale_.push_back(variant);  // It may have to be repeated, so it is observed once more.
@@ -194,7 +195,7 @@ void Dispatch::meet_uncached() {
     lock.lock();
     group_->traffic.arguments = std::move(arguments);
   }
-  const Action action = advance(event::Uncached{uses_});
+  const Action action = advance(event::Uncached{uses_, call_.has_stores});
   lock.unlock();
   act(action);
 }

@@ -44,10 +44,11 @@ void Dispatch::observe_call(bool warm) {
   if (const auto* found = std::get_if<std::shared_ptr<Observation>>(&verdict)) {
     const std::shared_ptr<Observation> seen = *found;
     if (seen->reads_floats()) verdict = judge_floats(seen);
-    if (padding_ != nullptr && !seen->steps.empty()) {
+    if (padding_ != nullptr && (!seen->steps.empty() || seen->stores)) {
       context_->padder.exclude_shape_group(call_.signature);
-      context_->explain(call_, because("is not padded, since it has a call step or returns a read",
-                                       "Do those outside the wrapped call."));
+      context_->explain(
+          call_, because("is not padded, since it has a store, a call step or a returned read",
+                         "Do those outside the wrapped call."));
       verdict = Unsettled{};
     }
   }
@@ -249,7 +250,7 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
       !(is_new_member ? prepare_padded(*seen) : trusts_padding(*family_, *seen))) {
     return run_call();
   }
-  auto turn = CaptureTurn::try_take();
+  auto turn = call_.claim_state() ? CaptureTurn::try_take() : std::nullopt;
   std::optional<Memory> memory = turn ? find_memory(*seen) : std::nullopt;
   std::shared_ptr<Lease> unused = memory ? memory->lease : nullptr;
   const auto release = c10::make_scope_exit([&] {

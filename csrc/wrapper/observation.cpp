@@ -193,8 +193,8 @@ Reason changed_state(Watch& watch) {
 }
 
 std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
-                            const Trace& trace, const Outside& outside) {
-  if (call.changed_arguments()) {
+                            const Trace& trace, const Outside& outside, Watch* storing) {
+  if (call.changed_arguments() && (storing == nullptr || !call.can_store(*storing))) {
     return because(
         "changes a list, dict or dataclass among its arguments, or a tensor's attributes",
         "Return the new values instead.");
@@ -294,6 +294,10 @@ Verdict observe(Call& call, ObservationSettings settings) {
   if (trace.several_devices && !current_options().enable_multi_device) {
     return Fallback{FallbackKind::Eager, several_devices_reason(), {}, {}};
   }
+  const bool may_store = !settings.segment && !trace.foreign;
+  if (may_store && settings.warm && !trace.objection && call.learn_stores(*before)) {
+    return Unsettled{true};
+  }
   const bool changed = before->check(call.user_call()) != Match::Holds;
   auto seen = std::make_shared<Observation>();
   seen->watch = monitor->found_new_code() ? call.watch() : before;
@@ -312,7 +316,9 @@ Verdict observe(Call& call, ObservationSettings settings) {
                      "Set it outside the call, or only for a `with` block.");
   }
   const Outside outside = tracer.footprint().outside();
-  if (!reason) reason = audit(call, call.inputs, input_state, trace, outside);
+  Watch* storing = may_store ? seen->watch.get() : nullptr;
+  if (!reason) reason = audit(call, call.inputs, input_state, trace, outside, storing);
+  seen->stores = call.has_stores && call.changed_arguments();
   Tensors result;
   try {
     if (!reason) result = call.result_tensors(*seen->watch);
@@ -322,6 +328,10 @@ Verdict observe(Call& call, ObservationSettings settings) {
     reason = refusal.reason;
   }
   if (!reason) reason = audit_result(result, trace, *monitor);
+  if (!reason && seen->stores && seen->needs_tape) {
+    reason = because("changes its state or its arguments, and leaves a backward pass to its caller",
+                     "Return the new values instead, or wrap the whole step.");
+  }
   if (reason) {
     return Fallback{FallbackKind::Segments, reason, {}, changed ? nullptr : seen->watch};
   }

@@ -37,6 +37,7 @@ struct Findings {
   std::vector<Read> reads;
   std::vector<OutsideStorage> undone;  ///< What a failed check must put back.
   Steps steps;
+  bool stores = false;  ///< It changes its arguments, or state that counts among them.
 
   // What it says of the calls with other sizes.
   uint64_t pattern = 0;
@@ -123,9 +124,10 @@ class InputState {
 };
 
 /// What stands against capturing a call that has just run on `tensors`, beside the trace's own
-/// objection. Both an observation and a capture must pass this.
+/// objection. Both an observation and a capture must pass this. With `storing`, the watch of a call
+/// that may have stores, it may have changed its arguments.
 std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
-                            const Trace& trace, const Outside& outside);
+                            const Trace& trace, const Outside& outside, Watch* storing);
 
 /// Whether a result leaves a backward pass to the caller.
 bool needs_tape(at::TensorList result, const Trace& trace);

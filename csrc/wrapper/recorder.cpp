@@ -149,8 +149,8 @@ bool Recorder::may_leave() {
 bool Recorder::may_repeat() {
   const bool vetted =
       seen_.vetted && (!seen_.presumed || !monitor_->found_new_code() || tracer().trace().foreign);
-  return vetted && !backward_ && !objection() && !capture_->left() && !call_.changed_arguments() &&
-         state_holds();
+  return vetted && !backward_ && !objection() && !capture_->left() &&
+         (seen_.stores || !call_.changed_arguments()) && state_holds();
 }
 
 /// Whether the eager call would not have raised this. Memory that torch has cached is of no use

@@ -14,7 +14,9 @@ std::optional<Reason> Recorder::inspect(const InputState& before) {
   if (auto reason = objection()) return reason;
   if (!state_holds()) return changed_state(*seen_.watch);
   const Outside outside = tracer().footprint().outside();
-  if (auto reason = audit(call_, staged_, before, tracer().trace(), outside)) return reason;
+  Watch* storing = seen_.stores ? seen_.watch.get() : nullptr;
+  if (auto reason = audit(call_, staged_, before, tracer().trace(), outside, storing))
+    return reason;
   if (!outside.holds()) {
     return because("changes the storage or requires_grad of a tensor that it holds",
                    "Change it outside the call.");

@@ -208,6 +208,7 @@ void Wrapper::reset() {
 }
 
 const GraphedOptions& Wrapper::options() const { return context_->options; }
+int64_t Wrapper::calls() const { return context_->calls; }
 bool Wrapper::toggled() const { return *context_->rules->toggled(); }
 
 }  // namespace detail

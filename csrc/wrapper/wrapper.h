@@ -44,6 +44,7 @@ class Wrapper {
   [[nodiscard]] const GraphedOptions& options() const;
   /// Whether any of its operators is disabled.
   [[nodiscard]] bool toggled() const;
+  [[nodiscard]] int64_t calls() const;
 
  private:
   [[nodiscard]] std::vector<std::shared_ptr<CallCache>> caches() const;

@@ -191,11 +191,13 @@ def test_a_draw_uses_the_state_that_was_swapped_in(where):
 @pytest.mark.parametrize("reads", [False, True])
 @pytest.mark.parametrize("directly", [False, True])
 def test_a_call_that_asks_whether_it_is_captured_takes_eagers_path(reads, directly):
+    ask_cuda, ask_torch = (
+        torch._C._cuda_isCurrentStreamCapturing,
+        torch.cuda.is_current_stream_capturing,
+    )
+
     def call(x):
-        ask = torch.cuda.is_current_stream_capturing
-        hidden = (
-            x.sin() if (torch._C._cuda_isCurrentStreamCapturing if directly else ask)() else x.cos()
-        )
+        hidden = x.sin() if (ask_cuda() if directly else ask_torch()) else x.cos()
         return hidden * hidden.max().item() if reads else hidden
 
     def program(wrap):

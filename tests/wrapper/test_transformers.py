@@ -163,9 +163,41 @@ def test_generate_replays_its_steps_with_a_static_cache_that_is_reused(do_sample
     [{}, {"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}],
     ids=["default cache", "beams", "a new static cache"],
 )
-def test_generate_gives_eagers_tokens_with_a_cache_of_its_own(options):
+def test_generate_gives_eagers_tokens_and_logits_with_a_cache_of_its_own(options):
     def program(wrap):
         fast = wrap(tiny_llama())
-        return [fast.generate(tokens(), max_new_tokens=20, **options) for _ in range(2)]
+        return [generated(fast, tokens(), **options) for _ in range(5)]
 
     compare(program, replayed="somehow")
+
+
+def generated(model, prompt, **options):
+    asked = {"output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(prompt, max_new_tokens=12, **asked, **options)
+    return output.sequences, output.logits
+
+
+def tiny_t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {
+        "vocab_size": 64,
+        "d_model": 32,
+        "d_ff": 64,
+        "d_kv": 8,
+        "num_layers": 2,
+        "num_heads": 4,
+    }
+    config = T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
+    return T5ForConditionalGeneration(config).to(DEVICE).eval()
+
+
+@pytest.mark.parametrize("make", [tiny_llama, tiny_t5])
+def test_generate_replays_each_length_whole_once_it_has_been_seen(make):
+    def program(wrap):
+        fast = wrap(make())
+        results = [generated(fast, tokens(), do_sample=True) for _ in range(5)]
+        with wrap.replaying(12):
+            return results, generated(fast, tokens(), do_sample=True)
+
+    compare(program)

@@ -15,6 +15,7 @@ _PUSHES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_I
 _REPLACES = ("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")
 _LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
 _USES_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+_LOADS_AND_STORES = (("LOAD_ATTR", "STORE_ATTR"), ("LOAD_GLOBAL", "STORE_GLOBAL"))
 _SHOW_OR_COMPARE = frozenset({"str", "repr", "format", "index", "count", "eq", "ne"})
 _UNKNOWN = ("", False)
 
@@ -47,6 +48,25 @@ class Text:
         """The `names` but for those that it only calls, as `step` in `optimizer.step()`."""
         used = {i.argval for i in self._instructions if i.opcode in dis.hasname and not _calls(i)}
         return frozenset((*used, *_strings(self.code.co_consts)))
+
+    @functools.cached_property
+    def counters(self) -> frozenset[str]:
+        """The names that it uses only as `count` in `self.count += 1`."""
+        steps = [it for it in self._instructions if it.opname not in ("SWAP", "ROT_TWO")]
+        counting: set[int] = set()
+        for load, amount, add, store in zip(steps, steps[1:], steps[2:], steps[3:], strict=False):
+            if (
+                (load.opname, store.opname) in _LOADS_AND_STORES
+                and load.argval == store.argval
+                and amount.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+                and type(amount.argval) is int
+                and (add.argrepr == "+=" or add.opname == "INPLACE_ADD")
+            ):
+                counting |= {load.offset, store.offset}
+        others = {
+            it.argval for it in steps if it.opcode in dis.hasname and it.offset not in counting
+        }
+        return frozenset(self.code.co_names) - others - set(_strings(self.code.co_consts))
 
     @functools.cached_property
     def compares_objects(self) -> bool:

@@ -12,7 +12,16 @@ Place = list[tuple[int, int]]
 """The way into a result: at each level, which of how many items."""
 
 _PUSHES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
-_COMPUTES = ("LOAD_ATTR", "LOAD_METHOD", "CALL", "PRECALL", "KW_NAMES", "BINARY_", "UNARY_")
+_COMPUTES = (
+    "LOAD_ATTR",
+    "LOAD_METHOD",
+    "CALL",
+    "PRECALL",
+    "KW_NAMES",
+    "BINARY_",
+    "UNARY_",
+    "COMPARE",
+)
 
 
 def _between(frame: FrameType | None, base: FrameType | None) -> Iterator[FrameType]:

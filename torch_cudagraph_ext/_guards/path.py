@@ -2,7 +2,7 @@
 
 import dataclasses
 
-_REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
+REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -14,7 +14,7 @@ class Path:
     module: str = ""
 
     def keys(self) -> list[str | int]:
-        own = [] if self.key in _REGISTRIES else [self.key]
+        own = [] if self.key in REGISTRIES else [self.key]
         return own if self.parent is None else self.parent.keys() + own
 
     def words(self) -> list[str]:

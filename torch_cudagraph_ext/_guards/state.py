@@ -22,6 +22,7 @@ from .containers import HEAP_TYPE
 from .kinds import LINKS, VIEWS, Proxy, is_inert, is_sink
 from .knowledge import Knowledge, ReasonFields, is_numpy_generator
 from .path import Path
+from .stores import Stores
 from .walk import Walk, Way
 
 _CACHE = type(functools.cache(len))
@@ -42,6 +43,7 @@ class State:
         arguments: list[object],
         kinds: list[object],
         prefix: str,
+        stores: Stores,
     ):
         """`kinds` are the classes of the containers among the arguments, and their enums."""
         self._knowledge = knowledge
@@ -49,7 +51,7 @@ class State:
         roots += [(it, Path(None, type(it).__name__, prefix)) for it in (*arguments, *kinds)]
         given = {id(argument) for argument in arguments}
         while True:
-            walk = _walk_from(roots, Walk(knowledge, given), prefix)
+            walk = _walk_from(roots, Walk(knowledge, given, stores.unwatched(knowledge)), prefix)
             # Compiled code has the user's functions inlined, so they never run and must be found.
             if not (
                 knowledge.mention(walk.mentioned)

@@ -34,7 +34,8 @@ def visit_globals(walk: Walk, prefix: str) -> None:
         walk.guard(GuardKind.DICT, scope, (used, prefixes), root)
         walk.reach_computed(scope, used, prefixes, root)
         for name in used & scope.keys():
-            walk.reach(scope[name], Path(None, name, prefix), name in names.wide and not library)
+            wide = name in names.wide and not library
+            walk.reach(walk.watched_item(scope, name), Path(None, name, prefix), wide)
     walk.way = Way.LIBRARYS
     walk.reach(torch.nn.Parameter, root)  # And so `Tensor`, whose methods any result has.
     walk.watch_namespace(vars(builtins), names.every, (), Path(None, "builtins", prefix))

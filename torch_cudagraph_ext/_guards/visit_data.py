@@ -67,6 +67,8 @@ def _visit_dict(walk: Walk, value: dict[Any, Any], path: Path, wide: bool) -> No
         label = key if type(key) in (str, int) else "..."
         module = f"{path.module}.{key}".lstrip(".") if children else path.module
         walk.reach(key, path)
+        if type(key) is str and key in walk.unwatched.get(id(value), ()):
+            continue
         named = all_named or key in walk.names.wide or str(key).isdigit()
         walk.reach(item, Path(path, label, module), wide and named)
 

@@ -45,7 +45,11 @@ def beginning_with(prefixes: tuple[str, ...], names: Iterable[str]) -> set[str]:
 class Walk:
     """What is still to be visited, and what has been found."""
 
-    def __init__(self, knowledge: Knowledge, arguments: Set[int]) -> None:
+    def __init__(
+        self, knowledge: Knowledge, arguments: Set[int], unwatched: dict[int, set[str]]
+    ) -> None:
+        """`unwatched` are the keys that count among the arguments, by the id of their dict."""
+        self.unwatched = unwatched
         self.knowledge = knowledge
         self.names = knowledge.names
         self.prefixes = tuple(self.names.prefixes)
@@ -105,7 +109,9 @@ class Walk:
         }
         return found + [(kind, None, None, False) for kind, needed in asked.items() if needed]
 
-    def guard(self, kind: GuardKind, holder: object, detail: object, path: Path) -> None:
+    def guard(self, kind: GuardKind, holder: object, detail: Any, path: Path) -> None:
+        if kind == GuardKind.DICT and id(holder) in self.unwatched:
+            detail = (*(detail or (None, ())), self.unwatched[id(holder)])
         self._guards.append((kind, holder, detail))
         self.paths.append(path)
 
@@ -123,6 +129,9 @@ class Walk:
         if type(value) not in COMPARED_TYPES:
             self._open[self.way if way is None else way].append(Visit(value, path, wide))
 
+    def watched_item(self, holder: dict[Any, Any], key: object) -> Any:
+        return None if key in self.unwatched.get(id(holder), ()) else dict.get(holder, key)
+
     def reach_all(self, values: Iterable[Any], path: Path, wide: bool = False) -> None:
         for value in values:
             self.reach(value, path, wide)
@@ -137,7 +146,7 @@ class Walk:
     ) -> None:
         all_wide |= wide and self.knowledge.follows_paths
         for name in list(attributes) if names is None else attributes.keys() & names:
-            value = attributes.get(name)
+            value = self.watched_item(attributes, name)
             cls: type = type(value)
             if cls not in COMPARED_TYPES:
                 leads_on = all_wide or (
@@ -163,7 +172,7 @@ class Walk:
     ) -> None:
         wide = "" in prefixes and self.knowledge.follows_paths
         for name in beginning_with(prefixes, attributes) - names:
-            value = attributes.get(name)
+            value = self.watched_item(attributes, name)
             # Python's own entries and the imported modules lead to the whole interpreter.
             if not (str(name).startswith("__") or issubclass(type(value), ModuleType)):
                 self.reach(value, Path(path, name, path.module), wide)

@@ -43,6 +43,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   if (fields == nullptr) return 0;
   Py_VISIT(fields->target.ptr());
   Py_VISIT(fields->info.ptr());
+  Py_VISIT(fields->stores.ptr());
   for (const Held* held : *fields->held) {
     if (const int stop = held->traverse(visit, arg)) return stop;
   }
@@ -171,6 +172,7 @@ void bind_wrapper(py::module_& module) {
       .def("graphs", &Wrapper::graphs)
       .def("explain", explain)
       .def_property_readonly("toggled", &Wrapper::toggled)
+      .def_property_readonly("calls", &Wrapper::calls)
       .def("freeze", &Wrapper::freeze)
       .def("settle", &Wrapper::settle, py::call_guard<py::gil_scoped_release>())
       .def("reset", &Wrapper::reset);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <thread>
 
 #include "../../wrapper/wrapper.h"
 #include "held.h"
@@ -14,7 +16,11 @@ struct Callee {
     std::shared_ptr<Wrapper> wrapper;
     std::shared_ptr<CallCache> segment;  ///< Null for the target.
     py::object target;
-    py::object info;  ///< A `_segments.TargetInfo`.
+    py::object info;      ///< A `_segments.TargetInfo`.
+    py::object stores{};  ///< A `_guards.stores.Stores`, once its calls have shown any.
+    // With those. The GIL protects both.
+    int calls_in_progress = 0;
+    std::optional<std::thread::id> claimed_by{};
     std::shared_ptr<Held::Set> held = std::make_shared<Held::Set>();
   };
 

@@ -49,6 +49,28 @@ py::tuple trace(py::handle callee, const py::tuple& values) {
   });
 }
 
+/// Makes the call as it would be observed. Returns whether that has shown new stores.
+bool learn_stores(py::handle callee, const py::tuple& values) {
+  return with_call(callee, values, [](LiveCall& call) {
+    const auto before = call.watch();
+    call.run();
+    return call.learn_stores(*before);
+  });
+}
+
+/// Runs the target on copies, and makes the changes and the result from what is left of that.
+py::object store(py::handle callee, const py::tuple& values) {
+  return with_call(callee, values, [](LiveCall& call) {
+    const auto watch = call.watch();
+    call.run_with(call.inputs);
+    if (watch->check(call) != Match::Holds) throw py::value_error(watch->difference().cause);
+    if (call.changed_arguments() && !call.can_store(*watch)) throw py::value_error("no store");
+    const Result result = call.take_result(*watch);
+    call.set_result(*result.shape, result.tensors);
+    return call.result;
+  });
+}
+
 /// Makes the call. Returns whether a graph could hold what it uploads.
 bool is_self_contained(py::handle callee, const py::tuple& values) {
   return with_call(callee, values, [](LiveCall& call) {
@@ -76,6 +98,7 @@ void bind_dry_run(py::module_& parent) {
   py::class_<Watch, std::shared_ptr<Watch>>(module, "Watch").def("difference", difference);
   module.def("signature", signature).def("trace", trace).def("watch", watch);
   module.def("is_self_contained", is_self_contained);
+  module.def("learn_stores", learn_stores).def("store", store);
 }
 
 }  // namespace cudagraph_ext::detail

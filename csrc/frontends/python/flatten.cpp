@@ -38,8 +38,9 @@ std::string_view text_of(PyObject* text) {
 
 class Builder {
  public:
-  Builder(const Outline& outline, at::TensorList tensors, std::span<const py::object> arguments)
-      : items_(outline.items), tensors_(tensors), arguments_(arguments) {}
+  Builder(const Outline& outline, at::TensorList tensors, std::span<const py::object> arguments,
+          const Containers* given)
+      : items_(outline.items), tensors_(tensors), arguments_(arguments), given_(given) {}
 
   py::object next() {
     const size_t index = at_++;
@@ -51,6 +52,8 @@ class Builder {
         return item.object;
       case Kind::Argument:
         return arguments_[item.count];
+      case Kind::Given:
+        return given_->at(item.count);
       case Kind::Again:
         return made_.at(item.count);
       case Kind::Tuple:
@@ -86,6 +89,7 @@ class Builder {
   const std::vector<Outline::Item>& items_;
   at::TensorList tensors_;
   std::span<const py::object> arguments_;
+  const Containers* given_;
   size_t at_ = 0;
   size_t tensor_ = 0;
   Containers made_;
@@ -94,8 +98,8 @@ class Builder {
 }  // namespace
 
 py::tuple Outline::build(at::TensorList tensors, std::span<const py::object> arguments,
-                         Containers* made) const {
-  Builder builder(*this, tensors, arguments);
+                         Containers* made, const Containers* given) const {
+  Builder builder(*this, tensors, arguments, given);
   auto built = builder.sequence<py::tuple>(values);
   if (made != nullptr) *made = builder.take_made();
   return built;
@@ -119,6 +123,7 @@ void Flattener::emit(Kind kind, size_t count, PyObject* object) {
     signature_->add(static_cast<int64_t>(count << 8) | static_cast<int64_t>(kind));
     if (object != nullptr) signature_->add(static_cast<int64_t>(address(Py_TYPE(object))));
   }
+  ++emitted_;
   if (outline != nullptr) outline->items.push_back({kind, count, borrowed(object)});
 }
 
@@ -143,7 +148,7 @@ void Flattener::visit(PyObject* value, int depth) {
                 "Pass and return tensors in plain, shallow containers.")};
   }
   if (visit_plain(value) || (existed_ && visit_known(value))) return;
-  const size_t index = outline == nullptr ? 0 : outline->items.size();
+  const size_t index = emitted_;
   if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
     emit(PyTuple_CheckExact(value) ? Kind::Tuple : Kind::List, PySequence_Fast_GET_SIZE(value));
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
@@ -158,9 +163,11 @@ void Flattener::visit(PyObject* value, int depth) {
   } else {
     visit_other(value, depth);
   }
-  if (outline == nullptr || outline->items[index].kind <= Kind::Tuple) return;
-  if (existed_) finished_.try_emplace(value, index, borrowed(value));
-  if (containers != nullptr) containers->emplace(index, borrowed(value));
+  // Any other container is followed by its parts.
+  const bool made = PyList_CheckExact(value) || PyDict_CheckExact(value) ||
+                    (!PyTuple_CheckExact(value) && emitted_ > index + 1);
+  if (made && existed_ && outline != nullptr) finished_.try_emplace(value, index, borrowed(value));
+  if (made && containers != nullptr) containers->emplace(index, borrowed(value));
 }
 
 bool Flattener::visit_plain(PyObject* value) {
@@ -190,6 +197,8 @@ bool Flattener::visit_known(PyObject* value) {
   const auto* argument = std::ranges::find(objects_, value, [](auto& it) { return it.ptr(); });
   if (argument != objects_.end()) {
     emit(Kind::Argument, argument - objects_.begin());
+  } else if (const auto place = given.find(value); place != given.end()) {
+    emit(Kind::Given, place->second);
   } else if (const auto earlier = finished_.find(value); earlier != finished_.end()) {
     emit(Kind::Again, earlier->second.first);
   } else if (!PyTuple_CheckExact(value) && existed_(value)) {
@@ -203,7 +212,10 @@ bool Flattener::visit_known(PyObject* value) {
 void Flattener::visit_other(PyObject* value, int depth) {
   static const py::handle take_apart = package_name("_guards.containers", "take_apart");
   found_subclass |= THPVariable_Check(value);
-  const Nature nature = nature_of(value);
+  const bool opened =
+      opened_types != nullptr &&
+      PySet_Contains(opened_types, reinterpret_cast<PyObject*>(Py_TYPE(value))) == 1;
+  const Nature nature = opened ? Nature::Container : nature_of(value);
   if (nature == Nature::Value) {
     emit(Kind::Constant, 0, value);
     if (signature_ == nullptr) return;

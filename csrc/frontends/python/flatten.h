@@ -18,17 +18,20 @@ using Containers = std::unordered_map<size_t, py::object>;
 /// Python values with their tensors taken out, in prefix order.
 class Outline : public ResultShape, public Held {
  public:
-  enum class Kind : uint8_t { Tensor, Constant, Argument, Again, Tuple, List, Dict, Other };
+  enum class Kind : uint8_t { Tensor, Constant, Argument, Given, Again, Tuple, List, Dict, Other };
 
   struct Item {
     Kind kind;
-    size_t count = 0;   ///< Of its children; or which argument or earlier item it is.
+    size_t count =
+        0;  ///< Of its children; or which argument, given container or earlier item it is.
     py::object object;  ///< The constant, or another container's type.
   };
 
-  /// Returns a tuple of the values. `arguments` are the objects among a call's arguments.
+  /// Returns a tuple of the values. `arguments` are the objects among a call's arguments, and
+  /// `given` the containers.
   [[nodiscard]] py::tuple build(at::TensorList tensors, std::span<const py::object> arguments,
-                                Containers* made = nullptr) const;
+                                Containers* made = nullptr,
+                                const Containers* given = nullptr) const;
   [[nodiscard]] bool equals(const ResultShape& other) const override;
   int traverse(visitproc visit, void* arg) const override;
 
@@ -56,8 +59,12 @@ class Flattener {
     if (outline != nullptr) ++outline->values;
   }
 
-  Outline* outline = nullptr;        ///< Filled if it is set.
-  Containers* containers = nullptr;  ///< The same, beside an outline.
+  // These two are filled if they are set.
+  Outline* outline = nullptr;
+  Containers* containers = nullptr;
+  PyObject* opened_types = nullptr;  ///< A set of more classes that count as containers.
+  /// For a result: the places of the containers among the arguments.
+  std::unordered_map<PyObject*, size_t> given;
   bool found_subclass = false;
 
  private:
@@ -72,6 +79,7 @@ class Flattener {
   Objects& objects_;
   std::function<bool(PyObject*)> existed_;
   size_t items_ = 0;
+  size_t emitted_ = 0;
   /// A result's containers that are complete. They are held so that their addresses stay theirs.
   std::unordered_map<PyObject*, std::pair<size_t, py::object>> finished_;
 };

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "python_monitor.h"
 
@@ -18,10 +19,11 @@ namespace {
 class KeptCall final : public PythonCall, public Held {
  public:
   KeptCall(Callee& callee, std::shared_ptr<Outline> outline, const LiveCall& call,
-           py::object keywords)
+           py::object keywords, py::object stores)
       : callee_(py::handle(&callee.ob_base)), outline_(std::move(outline)) {
     objects = call.objects;
     keywords_ = std::move(keywords);
+    stores_ = std::move(stores);
   }
 
   void run() override { throw std::logic_error("a kept call has no tensors of its own"); }
@@ -29,6 +31,7 @@ class KeptCall final : public PythonCall, public Held {
 
   int traverse(visitproc visit, void* arg) const override {
     for (const py::object& object : objects) Py_VISIT(object.ptr());
+    Py_VISIT(stores_.ptr());
     return 0;
   }
 
@@ -53,6 +56,7 @@ class KeptCall final : public PythonCall, public Held {
 void PythonCall::run_on(py::handle function, std::span<PyObject* const> values) {
   const size_t named = keywords_ ? PyTuple_GET_SIZE(keywords_.ptr()) : 0;
   given_ = values;
+  changed_ = false;
   result = owned(
       PyObject_Vectorcall(function.ptr(), values.data(), values.size() - named, keywords_.ptr()));
 }
@@ -62,8 +66,31 @@ void PythonCall::run_with(at::TensorList tensors) {
   rebuilt_ = outline().build(tensors, objects, &copies_);
   given_tensors_.assign(tensors.begin(), tensors.end());
   references_ = count_references();
-  run_on(py::object(callee().target), {PySequence_Fast_ITEMS(rebuilt_.ptr()),
-                                       static_cast<size_t>(PyTuple_GET_SIZE(rebuilt_.ptr()))});
+  const std::span<PyObject* const> values(PySequence_Fast_ITEMS(rebuilt_.ptr()),
+                                          PyTuple_GET_SIZE(rebuilt_.ptr()));
+  const py::object target = callee().target;
+  if (!stores_) return run_on(target, values);
+  const Places places(stores(kPlaces));
+  given_state_ = borrowed(values.back());
+  const auto swap_back = [&] {
+    places.read(given_state_);
+    places.restore();
+  };
+  places.write(given_state_);
+  try {
+    run_on(target, values.first(values.size() - 1));
+  } catch (...) {
+    swap_back();
+    throw;
+  }
+  swap_back();
+}
+
+void PythonCall::flatten_arguments(Flattener& flattener, std::span<PyObject* const> values,
+                                   py::handle state) const {
+  if (stores_) flattener.opened_types = stores(kOpenedTypes);
+  for (PyObject* value : values) flattener.add(value);
+  if (state) flattener.add(state.ptr());
 }
 
 Py_ssize_t PythonCall::count_references() const {
@@ -79,21 +106,31 @@ void PythonCall::forget_copies() {
   rebuilt_ = py::object();
   given_tensors_.clear();
   copies_.clear();
+  given_ = values_;
+  changed_ = false;
+  given_state_ = py::object();
+  tensors_after_.clear();
 }
 
 bool PythonCall::changed_arguments() {
+  py::object state = given_state_;
+  if (stores_ && !rebuilt_) places_.read(state = py::dict());
   Tensors tensors;
   Signature now;
   Objects found;
   Flattener flattener(tensors, now, found);
   try {
-    for (PyObject* value : given_) flattener.add(value);
+    flatten_arguments(flattener, given_, state);
+    storable_ = !flattener.found_subclass;
   } catch (const Refusal&) {
-    return true;
+    storable_ = false;
   }
-  return now.hash() != given_hash_ || flattener.found_subclass ||
-         !std::ranges::equal(tensors, rebuilt_ ? given_tensors_ : inputs, &at::Tensor::is_same) ||
-         !std::ranges::equal(found, objects, [](auto& a, auto& b) { return a.is(b); });
+  changed_ =
+      !storable_ || now.hash() != given_hash_ ||
+      !std::ranges::equal(tensors, rebuilt_ ? given_tensors_ : inputs, &at::Tensor::is_same) ||
+      !std::ranges::equal(found, objects, [](auto& a, auto& b) { return a.is(b); });
+  if (stores_ && !rebuilt_) tensors_after_ = std::move(tensors);
+  return changed_;
 }
 
 Tensors PythonCall::flatten_result(Watch& watch, Outline* shape) {
@@ -101,7 +138,15 @@ Tensors PythonCall::flatten_result(Watch& watch, Outline* shape) {
   Flattener flattener(tensors, objects,
                       [&](PyObject* it) { return static_cast<PythonWatch&>(watch).covers(it); });
   flattener.outline = shape;
+  if (stores_) {
+    for (const auto& [place, it] : rebuilt_ ? copies_ : containers_)
+      flattener.given[it.ptr()] = place;
+  }
   flattener.add(result.ptr());
+  // After an eager run it is not known what has changed, but all that may have.
+  if (stores_ && changed_ && !rebuilt_) tensors.append(tensors_after_);
+  const py::object changes = stores_ && changed_ && rebuilt_ ? stored() : py::object();
+  if (changes) flattener.add(changes.ptr());
   return tensors;
 }
 
@@ -112,7 +157,6 @@ Result PythonCall::take_result(Watch& watch) {
   const auto shape = Held::make<Outline>(callee().held);
   Tensors tensors = flatten_result(watch, shape.get());
   result = py::object();
-  given_ = {};
   forget_copies();
   return {shape, std::move(tensors)};
 }
@@ -130,8 +174,10 @@ std::shared_ptr<Watch> PythonCall::watch() {
   for (const Outline::Item& item : outline().items) {
     if (item.object) constants.append(item.object);
   }
-  return Held::make<PythonWatch>(callee().held, callee().info.attr("state")(arguments, constants),
-                                 objects, inputs);
+  return Held::make<PythonWatch>(
+      callee().held,
+      callee().info.attr("state")(arguments, constants, stores_ ? stores_ : py::none()), objects,
+      inputs);
 }
 
 std::unique_ptr<EffectMonitor> PythonCall::make_monitor() {
@@ -157,20 +203,36 @@ Tensors PythonCall::peek_result() {
 }
 
 LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* keywords)
-    : callee_(callee), values_(values) {
+    : callee_(callee) {
   keywords_ = borrowed(keywords);
+  given_ = values_ = values;
   Flattener flattener(inputs, signature, objects);
+  if (callee.fields->stores) {
+    take_stores();
+    flattener.containers = &containers_;
+  }
   try {
-    for (PyObject* value : values) flattener.add(value);
+    flatten_arguments(flattener, values, state_);
   } catch (Refusal& failure) {
     refusal = std::move(failure.reason);
   }
   given_hash_ = signature.hash();
   if (keywords != nullptr && !refusal) flattener.add(keywords);
   signature.add(static_cast<int64_t>(address(&callee)));
+  if (stores_) {
+    std::unordered_set<PyObject*> distinct;
+    for (const auto& [_, it] : containers_) has_twins_ |= !distinct.insert(it.ptr()).second;
+    signature.add(2 * PyLong_AsLong(stores(kNumber)) + (has_twins_ ? 1 : 0));
+  }
   if (flattener.found_subclass)
     aside = "It stepped aside for an input of a tensor subclass, or with attributes of its own.";
   if (at::impl::torch_function_mode_enabled()) add_function_modes();
+  ++callee.fields->calls_in_progress;
+}
+
+LiveCall::~LiveCall() {
+  --callee_.fields->calls_in_progress;
+  if (has_claimed_) callee_.fields->claimed_by.reset();
 }
 
 /// `torch.set_default_device` is a mode too, and the only one whose effect is known.
@@ -189,29 +251,6 @@ void LiveCall::add_function_modes() {
 void LiveCall::run() {
   forget_copies();
   run_on(callee().target, values_);
-}
-
-void LiveCall::put_back_arguments() {
-  if (count_references() == references_ && !changed_arguments()) return;
-  Tensors tensors;
-  Signature unused;
-  Objects others;
-  Outline places;
-  Containers containers;
-  Flattener flattener(tensors, unused, others);
-  flattener.outline = &places;
-  flattener.containers = &containers;
-  for (PyObject* value : values_) flattener.add(value);
-  std::vector<std::pair<py::object, py::object>> pairs;
-  for (const auto& [place, copy] : copies_) {
-    if (containers.contains(place)) pairs.emplace_back(copy, containers[place]);
-  }
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    pairs.emplace_back(owned(THPVariable_Wrap(given_tensors_[i])),
-                       owned(THPVariable_Wrap(inputs[i])));
-  }
-  const py::object kept = owned_name("_copies", "put_back")(pairs, result ? result : py::none());
-  if (result) result = kept;
 }
 
 bool LiveCall::run_segments(bool list_anew) {
@@ -235,6 +274,7 @@ std::vector<Argument> LiveCall::arguments() {
   Signature unused;
   Objects others;
   Flattener flattener(tensors, unused, others);
+  if (stores_) flattener.opened_types = stores(kOpenedTypes);
   std::vector<Argument> found(values_.size());
   for (size_t i = 0; i < values_.size(); ++i) {
     Argument& argument = found[i];
@@ -258,8 +298,13 @@ std::vector<Argument> LiveCall::arguments() {
 
 void LiveCall::set_result(const ResultShape& shape, at::TensorList tensors) {
   const auto& outline = static_cast<const Outline&>(shape);
-  const bool one_tensor = outline.items[0].kind == Outline::Kind::Tensor;
-  result = one_tensor ? owned(THPVariable_Wrap(tensors[0])) : outline.build(tensors, objects)[0];
+  if (outline.items.size() == 1 && outline.items[0].kind == Outline::Kind::Tensor) {
+    result = owned(THPVariable_Wrap(tensors[0]));
+    return;
+  }
+  const py::tuple values = outline.build(tensors, objects, nullptr, &containers_);
+  result = values[0];
+  if (values.size() > 1) store(values[1]);
 }
 
 const Outline& LiveCall::outline() {
@@ -270,13 +315,13 @@ const Outline& LiveCall::outline() {
   Objects found;
   Flattener flattener(tensors, unused, found);
   flattener.outline = outline_.get();
-  for (PyObject* value : values_) flattener.add(value);
+  flatten_arguments(flattener, values_, state_);
   return *outline_;
 }
 
 std::shared_ptr<Call> LiveCall::keep() {
   outline();
-  return Held::make<KeptCall>(callee().held, callee_, outline_, *this, keywords_);
+  return Held::make<KeptCall>(callee().held, callee_, outline_, *this, keywords_, stores_);
 }
 
 }  // namespace cudagraph_ext::detail

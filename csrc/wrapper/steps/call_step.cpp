@@ -75,6 +75,10 @@ void StepObserver::on_call_step(Invocation& invocation) {
 /// A replay calls the function in the state in which it was called itself, but for the grad mode.
 void StepObserver::require_state_of_start() {
   if (watch_.check(call_) != Match::Holds) throw Refusal{changed_state(watch_)};
+  if (call_.changed_arguments()) {
+    throw Refusal{because("changes its state or its arguments before a call step has returned",
+                          "Make that change after the last call step.")};
+  }
   const c10::AutoGradMode grad_mode(grad_mode_);
   if (Modes::current() != modes_ || current_stream(call_) != stream_ ||
       !tracer_.trace().streams.empty()) {

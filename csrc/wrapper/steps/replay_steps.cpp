@@ -74,6 +74,7 @@ Tensors CapturedCall::call_function(Call& call, const CapturedStep& step, at::Te
   if (watch->check(call) != Match::Holds) {
     throw fail("changed " + watch->difference().cause + ", which the rest of the call may read");
   }
+  if (call.changed_arguments()) throw fail("changed the call's arguments or state");
   if (!alive()) throw fail("replaced or moved a tensor that the rest of the call may use");
   return std::move(result->tensors);
 }

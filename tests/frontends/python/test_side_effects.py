@@ -114,7 +114,7 @@ UPLOADS = {
 
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_a_side_effect_happens_on_every_call(effect):
-    compare_hazard(EFFECTS[effect])
+    compare_hazard(EFFECTS[effect], replayed="somehow")
 
 
 def test_a_global_a_cell_and_a_class_attribute_count_every_call():
@@ -239,7 +239,7 @@ def test_a_hook_that_changes_the_result_is_seen_coming_and_going():
 
 @pytest.mark.parametrize("read", READS)
 def test_a_read_from_the_gpu_gets_this_calls_value(read):
-    compare_hazard(READS[read])
+    compare_hazard(READS[read], replayed="somehow")
 
 
 def test_a_read_deep_in_the_model_leaves_the_largest_pieces_as_segments():
@@ -266,7 +266,7 @@ def test_a_loop_that_ends_on_a_value_runs_as_often_as_in_eager():
         fast = wrap(refine)
         return [fast(x) for x in batches(SEGMENT_CALLS)]
 
-    compare(program, replayed="segments")
+    compare(program, replayed="somehow")
 
 
 def test_segments_of_a_changed_model_are_captured_again():

@@ -194,9 +194,9 @@ def test_a_scaler_skips_a_step_and_changes_its_scale_inside_the_graph(make_optim
     compare(program, at_least=MOST)
 
 
-def test_a_scaler_with_an_optimizer_that_is_not_fused_gives_a_reason():
+def test_a_scaler_with_an_optimizer_that_is_not_fused_has_checks():
     program = mixed_precision_program(torch.float16, True, sgd, False, SEGMENT_CALLS)
-    compare(program, replayed="segments")
+    compare(program)
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])

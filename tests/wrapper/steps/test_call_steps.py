@@ -221,8 +221,8 @@ def test_a_policy_update_with_distributions_is_replayed_whole():
 
         def update(x, actions):
             mean, scale = model(x).chunk(2, -1)
-            normal = torch.distributions.Normal(mean, scale.exp())
-            choice = torch.distributions.Categorical(logits=mean)
+            normal = torch.distributions.Normal(mean, scale.exp(), validate_args=True)
+            choice = torch.distributions.Categorical(logits=mean, validate_args=True)
             loss = -(normal.log_prob(x[:, :8]).mean() + choice.log_prob(actions).mean())
             optimizer.zero_grad()
             loss.backward()

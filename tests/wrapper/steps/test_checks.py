@@ -45,6 +45,26 @@ def test_each_branch_is_replayed(condition, no_grad):
     compare(program, replayed="somehow")
 
 
+MASKED = {
+    "nonzero": lambda x, mask: (mask.nonzero(), mask[0].nonzero(), (x > 100).nonzero()),
+    "an index": lambda x, mask: x[mask] * 2,
+    "rows": lambda x, mask: x[:, mask[0]].sum(1),
+    "masked_select": lambda x, mask: x.masked_select(mask),
+    "where": lambda x, mask: torch.where(mask)[1] + 1,
+}
+
+
+@pytest.mark.parametrize("use", MASKED.values(), ids=MASKED)
+def test_the_size_of_a_masks_result_is_a_check(use, no_grad):
+    def program(wrap):
+        fast = wrap(use)
+        counts = [5] * 6 + [1] * 6 + [5, 1]
+        masks = [torch.rand(4, WIDTH, device=DEVICE).argsort() < count for count in counts]
+        return [fast(randn(4, WIDTH), mask) for mask in masks]
+
+    compare(program, at_least=9)
+
+
 def test_a_failed_check_leaves_no_trace_in_inputs_buffers_or_generators(no_grad):
     def forward(model, x):
         hidden = nn.functional.dropout(model.norm(x.mul_(2)), 0.5)
@@ -115,7 +135,7 @@ def test_a_rare_branch_changes_the_callers_own_arguments_and_keeps_them(rare, no
         [(batch, x)] = kept
         return results, inputs, batch is inputs[rare], x is inputs[rare].x
 
-    compare(program, replayed="somehow")
+    compare(program, replayed="somehow" if rare > 1 else None)
 
 
 def test_copies_are_replaced_wherever_they_are_kept():
@@ -125,8 +145,13 @@ def test_copies_are_replaced_wherever_they_are_kept():
     twice, unchanged = [1], [1]
     holder, cell = Batch(stand_in, collections.deque([(1, (copy, stand_in))], 3)), stand_in
     keyed, members = {stand_in: 1}, {stand_in}
-    pairs = [(stand_in, real), (copy, original), ([1, 2], twice), (unchanged, twice)]
-    result = put_back(pairs, (stand_in, 2))
+    copies = [
+        (0, copy, original),
+        (1, [1, 2], twice),
+        (2, unchanged, twice),
+        (None, stand_in, real),
+    ]
+    result = put_back(copies, (stand_in, 2))
     assert list(original) == ["x", "new"] and twice == [1, 2] and holder.notes.maxlen == 3
     assert holder.notes[0][1][0] is original
     found = [result[0], original["x"], original["new"][0], holder.x, holder.notes[0][1][1]]
@@ -237,9 +262,9 @@ def test_toggles_attributes_and_statistics_hold_on_both_sides_of_a_check(no_grad
         fast(x)
     [graph] = cg.graphs(fast)
     urgent = cg.priority_range()[1]
-    graph.nodes().set_priority(urgent)
+    graph.nodes().set_attribute(cg.KernelNodeAttribute.priority(urgent), skip_unsupported=True)
     for region in ("before", "after"):
-        graph.nodes(region=region).disable()
+        graph.nodes(region=region).set_enabled(False)
         assert torch.equal(fast(x), x.sin())
     assert (before.item(), after.item()) == (CALLS, CALLS + 1)
     assert cg.explain(fast).replays == graph.statistics().execution_count == CALLS

@@ -1,4 +1,4 @@
-"""Seeded programs of reads, branches, call steps, side effects, errors and random numbers."""
+"""Seeded programs of reads, branches, stores, call steps, errors and random numbers."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +18,7 @@ class Drawn(nn.Module):
         super().__init__()
         self.pieces, self.block, self.odd = pieces, mlp(), []
         self.register_buffer("total", torch.zeros(WIDTH, device=DEVICE))
+        self.previous, self.passes = torch.zeros(WIDTH, device=DEVICE), 0
         self.log = cg.eager(lambda hidden: effects.append(hidden))
         self.noise = cg.eager(lambda hidden: effects.append("noise") or torch.rand_like(hidden))
 
@@ -37,6 +38,12 @@ def keeps_rarely(model, hidden, x):
     if x[0, 2] < 0:
         model.odd.append(x)
     return hidden
+
+
+def stores(model, hidden, x):
+    model.previous, earlier = hidden.mean(0), model.previous
+    model.passes += 1
+    return hidden + earlier
 
 
 WORK = [
@@ -79,13 +86,17 @@ def test_a_drawn_program_has_eagers_results_state_and_effects(seed, no_grad):
     def program(wrap):
         dice, effects = random.Random(seed), []
         pieces = dice.choices(WORK + READS, k=4) + dice.choices(WORK + CALL_STEPS, k=3)
+        if seed % 2 == 0:
+            pieces.insert(
+                len(pieces) if set(pieces) & set(CALL_STEPS) else dice.randrange(7), stores
+            )
         if seed % 4 == 0:
             dice.shuffle(pieces)
         model, inputs = Drawn(pieces, effects), steered(dice, 50)
         fast = wrap(model)
         results = [outcome(fast, x) for x in inputs]
         kept = [[it is x for x in inputs].index(True) for it in model.odd]
-        return results, effects, inputs, kept, model.total, randn(3)
+        return results, effects, inputs, kept, model.total, model.previous, model.passes, randn(3)
 
     compare(program, replayed="somehow" if seed % 4 else None, at_least=5)
 

@@ -7,7 +7,13 @@ namespace cudagraph_ext::detail {
 
 bool is_named(PyObject* names, PyObject* key) {
   if (names == Py_None) return true;
-  if (!PyUnicode_CheckExact(key)) return false;
+  const bool is_text = PyUnicode_CheckExact(key);
+  if (is_text && PyTuple_GET_SIZE(names) > 2 &&
+      PySet_Contains(PyTuple_GET_ITEM(names, 2), key) == 1) {
+    return false;
+  }
+  if (PyTuple_GET_ITEM(names, 0) == Py_None) return true;
+  if (!is_text) return false;
   if (PySet_Contains(PyTuple_GET_ITEM(names, 0), key) == 1) return true;
   PyObject* prefixes = PyTuple_GET_ITEM(names, 1);
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(prefixes); ++i) {

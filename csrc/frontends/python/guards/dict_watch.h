@@ -8,7 +8,7 @@
 namespace cudagraph_ext::detail {
 
 /// Whether a dict's key matters. `names` is None for all, or a set of names and a tuple of the
-/// prefixes of more.
+/// prefixes of more. There the set may be None for all, and a third item has the keys that do not.
 bool is_named(PyObject* names, PyObject* key);
 
 /// Tells which of some dicts may have changed. With Python 3.12 or later that costs nothing while

@@ -31,7 +31,7 @@ void read_dict(PyObject* dict, PyObject* names, std::vector<py::object>& values)
   for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value) != 0;) {
     if (is_named(names, key) && !is_interceptor(value)) items.emplace_back(key, value);
   }
-  if (names != Py_None) {
+  if (names != Py_None && PyTuple_GET_ITEM(names, 0) != Py_None) {
     std::ranges::sort(items, {}, [](const auto& item) { return PyObject_Hash(item.first); });
   }
   for (const auto& item : items)

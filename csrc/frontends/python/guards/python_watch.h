@@ -37,6 +37,7 @@ class PythonWatch : public Watch, public Held {
   int traverse(visitproc visit, void* arg) const override;
 
   [[nodiscard]] bool covers(PyObject* object) const;
+  [[nodiscard]] Snapshot& snapshot() { return snapshot_; }
 
  private:
   /// Weak where the object allows it, so that a cache which the caller has dropped is let go.

@@ -1,6 +1,7 @@
 #include "snapshot.h"
 
 #include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -244,9 +245,7 @@ Match Snapshot::compare(uint32_t index, PyObject* object) {
 Match Snapshot::compare(Value& old, PyObject* now) {
   if (old.tensor) {
     if (old.tensor->expired()) return Match::Gone;
-    const bool same = THPVariable_Check(now) && THPVariable_Unpack(now).unsafeGetTensorImpl() ==
-                                                    old.tensor->_unsafe_get_target();
-    return same ? Match::Holds : Match::Differs;
+    return old.is(now) ? Match::Holds : Match::Differs;
   }
   PyObject* was = old.address;
   if (was == now) return Match::Holds;
@@ -314,6 +313,48 @@ bool Snapshot::covers(PyObject* object) const {
     return guard.holder.address == object ||
            std::ranges::find(guard.values, object, &Value::address) != guard.values.end();
   });
+}
+
+py::list Snapshot::rebound() {
+  py::list found;
+  if (gone_) return found;
+  std::vector<uint32_t> suspects = polled_;
+  for (const size_t slot : dicts_.suspects()) suspects.push_back(dicts_.id(slot));
+  for (const uint32_t index : suspects) {
+    const Guard& guard = guards_[index];
+    if (guard.kind != Kind::Dict && guard.kind != Kind::Sequence) continue;
+    std::vector<py::object> now;
+    read_guarded(guard.kind, guard.holder.address, guard.detail.ptr(), now);
+    if (std::ranges::equal(guard.values, now, &Value::is, {}, [](auto& it) { return it.ptr(); })) {
+      continue;
+    }
+    py::list before;
+    for (const Value& value : guard.values) {
+      const size_t at = before.size();
+      before.append(at < now.size() && value.is(now[at].ptr()) ? now[at]
+                    : value.tensor                             ? borrowed(THPVariableClass)
+                                                               : value.reference);
+    }
+    found.append(py::make_tuple(guard.holder.reference, before, now));
+  }
+  return found;
+}
+
+py::list Snapshot::dicts() const {
+  py::list found;
+  for (const Guard& guard : guards_) {
+    if (guard.kind != Kind::Dict) continue;
+    std::vector<py::object> now;
+    read_guarded(guard.kind, guard.holder.address, guard.detail.ptr(), now);
+    found.append(py::make_tuple(guard.holder.reference, now));
+  }
+  return found;
+}
+
+bool Snapshot::Value::is(PyObject* object) const {
+  return tensor ? THPVariable_Check(object) && THPVariable_Unpack(object).unsafeGetTensorImpl() ==
+                                                   tensor->_unsafe_get_target()
+                : address == object;
 }
 
 int Snapshot::traverse(visitproc visit, void* arg) const {

@@ -33,6 +33,13 @@ class Snapshot {
   void let_go();
   /// Whether it watches this list, dict, set or object.
   [[nodiscard]] bool covers(PyObject* object) const;
+  /// The same for dicts and sequences alone, and quick.
+  [[nodiscard]] bool has_container(PyObject* object) const { return containers_.contains(object); }
+  /// Each dict or sequence that holds other objects now, with its values before and now. A tensor
+  /// that has lost its place is given as its class. Ask before a check, which may let go.
+  [[nodiscard]] py::list rebound();
+  /// Each dict, with the keys and values that it is watched for.
+  [[nodiscard]] py::list dicts() const;
   int traverse(visitproc visit, void* arg) const;
 
  private:
@@ -42,6 +49,7 @@ class Snapshot {
     py::object reference;         ///< The object, or a weak reference to it.
     std::optional<WeakTensor> tensor;
 
+    [[nodiscard]] bool is(PyObject* object) const;
     [[nodiscard]] bool is_weak() const { return reference.ptr() != address; }
   };
 

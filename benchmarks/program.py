@@ -1,0 +1,28 @@
+"""What the everyday benchmark needs to know of a program."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.timing import Arguments, Call
+
+Wrap = Callable[[Any], Any]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """`start` builds it afresh, with its one line, and returns what is called on each input."""
+
+    start: Callable[[Wrap], Call]
+    inputs: Callable[[Shape], Arguments]
+    traffic: Callable[[], tuple[list[Shape], list[Shape]]]
+    """The shapes from the cold start on, and those of the steady state after it."""
+    outsider: Shape
+    """One on which libraries load their kernels. The traffic lacks it, unless it has one shape."""
+    trains: bool = False
+    stateful: bool = False
+    exact: bool = True
+    """Whether eager gives the same bits in each run, as kernels that add with atomics do not."""
+    forms: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"wrapped": {}})
+    """The options of each wrapped form."""
