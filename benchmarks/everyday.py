@@ -21,6 +21,7 @@ _HEADER = [
     "replayed steady",
     "graphs",
     "peak MiB",
+    "launches a step",
 ]
 
 
@@ -69,6 +70,7 @@ def _line(name: str, rows: Record) -> list[str]:
         *(cell(phase.get("replayed"), ".0%") for phase in (cold, steady)),
         cell(row.get("wrapper", {}).get("graphs")),
         cell(row.get("peak_mib"), ",.0f"),
+        cell(row.get("launches"), ",.0f"),
     ]
 
 

@@ -16,7 +16,7 @@ from benchmarks.footprint import describe, mebibytes
 from benchmarks.processes import Row
 from benchmarks.program import Program
 from benchmarks.results import Record
-from benchmarks.timing import Arguments, Call, time_calls
+from benchmarks.timing import Arguments, Call, launches, time_calls
 from benchmarks.workloads import configure_torch
 
 _TURNS = 10
@@ -40,18 +40,20 @@ def _start(program: Program, options: Any, wrappers: list[Any]) -> Call:
 
 def _phase(row: Row, call: Call, inputs: Sequence[Arguments], wrappers: list[Any]) -> Record:
     """Every call counts, captures included. The forms take turns of a tenth of the calls."""
-    before = sum(cg.explain(wrapper).replays for wrapper in wrappers)
+    before = [cg.explain(wrapper) for wrapper in wrappers]
     times: list[float] = []
     for turn in range(_TURNS):
         part = inputs[len(inputs) * turn // _TURNS : len(inputs) * (turn + 1) // _TURNS]
         with row.alone():
             times += time_calls(call, part, len(part))
-    replays = sum(cg.explain(wrapper).replays for wrapper in wrappers) - before
+    reports = list(zip(before, map(cg.explain, wrappers), strict=True))
+    replays = sum(new.replays - old.replays for old, new in reports)
+    calls = sum(new.calls - old.calls for old, new in reports)
     return {
         "seconds": sum(times),
         "mean_ms": fmean(times) * 1e3,
         "p99_ms": quantiles(times, n=100, method="inclusive")[-1] * 1e3,
-        "replayed": replays / len(times) if wrappers else None,
+        "replayed": replays / calls if calls else None,
         "times_ms": [round(time * 1e3, 2) for time in times],
     }
 
@@ -59,7 +61,7 @@ def _phase(row: Row, call: Call, inputs: Sequence[Arguments], wrappers: list[Any
 def _agrees(program: Program, options: Any, call: Call, inputs: Sequence[Arguments]) -> bool:
     """Whether it gives eager's bits, or with pads is close to them."""
     if program.trains or program.stateful:  # It has moved on, so it begins again.
-        fresh, inputs = _start(program, options, []), list(inputs[:8]) * 5
+        fresh, inputs = _start(program, options, []), list(inputs[:8]) * (2 if program.steps else 5)
         results = [fresh(*arguments) for arguments in inputs]
     else:
         results = [call(*arguments) for arguments in inputs]
@@ -91,6 +93,8 @@ def run(name: str, form: str, row: Row) -> None:
         row.record(cold=_phase(row, call, cold, wrappers))
         row.record(steady=_phase(row, call, steady, wrappers))
         row.record(peak_mib=mebibytes(torch.cuda.max_memory_reserved() - inputs_bytes))
+        if program.steps:
+            row.record(launches=launches(call, steady[0]) / program.steps)
         if wrappers:
             row.record(wrapper=describe(wrappers[0]))
             row.record(

@@ -1,6 +1,7 @@
 """The everyday benchmark's programs that read from the GPU, keep state or step an optimizer."""
 
 import itertools
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from benchmarks.workloads import DEVICE, integers, llama
 
 _NEW_TOKENS = 16
 _VOCABULARY = 30_000
+_TRAINER_STEPS, _TRAINER_BATCH, _TRAINER_VOCABULARY = 6, 4, 4096
 _NODES, _EDGES = 2708, 10_556  # Cora's.
 
 
@@ -123,6 +125,47 @@ def _streaming(wrap: Wrap) -> Call:
     return fast
 
 
+def _emformer(wrap: Wrap) -> Call:
+    from torchaudio.models import Emformer
+
+    contexts = {"left_context_length": 30, "right_context_length": 1}
+    model = wrap(Emformer(256, 4, 1024, 12, segment_length=4, **contexts).to(DEVICE).eval())
+    lengths, states = torch.full((1,), 5, device=DEVICE), None
+
+    def infer(chunk: Tensor) -> Any:
+        nonlocal states
+        output, _, states = model.infer(chunk, lengths, states)
+        return output
+
+    return infer
+
+
+def _trainer(wrap: Wrap) -> Call:
+    """Each call trains on a few batches, and returns the adapters' weights."""
+    from peft import LoraConfig, get_peft_model
+
+    base: Any = llama(num_hidden_layers=4, vocab_size=_TRAINER_VOCABULARY).float()
+    model = wrap(get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.05)))
+    arguments = transformers.TrainingArguments(
+        tempfile.gettempdir(),
+        per_device_train_batch_size=_TRAINER_BATCH,
+        num_train_epochs=1,
+        bf16=DEVICE == "cuda",
+        gradient_checkpointing=True,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(model, arguments)
+    trainer.remove_callback(transformers.PrinterCallback)
+
+    def train(tokens: Tensor) -> Tensor:
+        trainer.train_dataset = [{"input_ids": row, "labels": row} for row in tokens]
+        trainer.train()
+        return torch.cat([it.detach().flatten() for it in model.parameters() if it.requires_grad])
+
+    return train
+
+
 def _on_a_graph(kind: str, wrap: Wrap) -> Call:
     from torch_geometric.nn import models
 
@@ -146,12 +189,27 @@ STEP_PROGRAMS = {
         ),
         _prompt,
     ),
+    "generate_whisper": _generation(
+        partial(_pretrained_shape, "WhisperForConditionalGeneration", "WhisperConfig"),
+        lambda: _floats(1, 80, 3000).bfloat16(),
+    ),
     "ppo": _repeating(_ppo, _rollout, (256,), 200, trains=True),
     "scheduled": _repeating(
         _scheduled, lambda shape: (_floats(*shape), _floats(*shape)), (8, 32, 128), 100, trains=True
     ),
     "streaming": _repeating(
         _streaming, lambda shape: (_floats(*shape),), (1, 128, 8), 200, stateful=True
+    ),
+    "emformer": _repeating(
+        _emformer, lambda shape: (_floats(*shape),), (1, 5, 256), 100, stateful=True
+    ),
+    "trainer": _repeating(
+        _trainer,
+        lambda shape: (torch.randint(_TRAINER_VOCABULARY, shape),),
+        (_TRAINER_STEPS * _TRAINER_BATCH, 64),
+        10,
+        trains=True,
+        steps=_TRAINER_STEPS,
     ),
     **{
         kind.lower(): _repeating(

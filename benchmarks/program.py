@@ -22,6 +22,8 @@ class Program:
     """One on which libraries load their kernels. The traffic lacks it, unless it has one shape."""
     trains: bool = False
     stateful: bool = False
+    steps: int | None = None
+    """In each call, if their launches are to be counted."""
     exact: bool = True
     """Whether eager gives the same bits in each run, as kernels that add with atomics do not."""
     forms: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"wrapped": {}})

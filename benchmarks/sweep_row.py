@@ -18,7 +18,7 @@ from benchmarks.footprint import describe
 from benchmarks.peers import Peer
 from benchmarks.processes import Row
 from benchmarks.results import Record
-from benchmarks.timing import Arguments, Call, speed_up, time_calls, time_in_turns
+from benchmarks.timing import Arguments, Call, launches, speed_up, time_calls, time_in_turns
 from benchmarks.workloads import DEVICE, configure_torch
 
 _WARM_UP_CALLS = 18
@@ -74,15 +74,6 @@ def _time(eager: Call, wrapped: Call, inputs: list[Arguments], closely: bool) ->
     return time_in_turns({"eager": eager, "wrapped": wrapped}, inputs, seconds, rounds)
 
 
-def _launches(call: Call, arguments: Arguments) -> int:
-    """How many kernels a call launches one by one, which is outside any graph."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call(*arguments)
-        torch.cuda.synchronize()
-    names = [event.name for event in profile.events()]
-    return sum(name.startswith(("cudaLaunch", "cuLaunch")) and "Kernel" in name for name in names)
-
-
 def run(name: str, trains: bool, row: Row) -> None:
     """Measure one architecture, for inference or as a wrapped module in training."""
     configure_torch(gradients=trains)
@@ -110,6 +101,6 @@ def run(name: str, trains: bool, row: Row) -> None:
         row.record(check=_compare(wrapped, eager, inputs))
     # Last, as the profiler slows every launch for the rest of the process.
     with row.step("count launches"):
-        total, outside = _launches(eager.call, inputs[0]), _launches(wrapped.call, inputs[0])
+        total, outside = launches(eager.call, inputs[0]), launches(wrapped.call, inputs[0])
         row.record(launches={"eager": total, "wrapped": outside})
         row.record(in_graphs=max(1 - outside / total, 0))

@@ -70,3 +70,12 @@ def speed_up(times: Record, over: Record) -> float:
     A host may flip between two speeds, and each contender's own median may then fall on either.
     """
     return float(median(b / a for a, b in zip(times["turns_us"], over["turns_us"], strict=True)))
+
+
+def launches(call: Call, arguments: Arguments) -> int:
+    """How many kernels a call launches one by one, which is outside any graph."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call(*arguments)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events()]
+    return sum(name.startswith(("cudaLaunch", "cuLaunch")) and "Kernel" in name for name in names)

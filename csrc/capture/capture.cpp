@@ -94,7 +94,7 @@ class Capture::State : public Probe {
     phase_ = Phase::Finished;
     recording.nodes = log_.nodes();
     recording.program = tracer().take_program();
-    stops_.describe(recording);
+    stops_.describe(recording, tracer().trace().reads);
     recording.outside = tracer().footprint().outside();
     if (tracer().allocations().take_growth() > 0 || grew_ || recording.pool->bytes() == 0) {
       recording.pool->measure();

@@ -12,7 +12,7 @@
 
 #include "../policy/sizes.h"
 #include "../trace/allocations.h"
-#include "../trace/trace.h"
+#include "../trace/read.h"
 #include "disposal.h"
 
 namespace cudagraph_ext::detail {

@@ -3,11 +3,11 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "../ir/program.h"
 #include "../trace/outside.h"
+#include "../trace/read.h"
 #include "capture_mode.h"
 #include "pool.h"
 #include "random/rng_state.h"
@@ -20,7 +20,7 @@ struct Check {
   uint32_t read = 0;  ///< Its place among the call's reads.
   uint32_t node = 0;  ///< Copies it to `found`.
   const char* found = nullptr;
-  std::string expected;
+  Read expected{};
 };
 
 /// What a capture leaves. It never changes once shared: executables work on clones of `graph`.

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "../passes/checks.h"
-#include "../trace/trace.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -38,7 +37,7 @@ std::string Stops::begin_read(const Progress& now, Extent source,
   check(cudaStreamSynchronize(caller_), "read a value");
   std::string bytes(found, source.bytes());
   if (!is_constant) {
-    checks_.push_back({read, now.nodes, found, bytes});
+    checks_.push_back({read, now.nodes, found});
     stops_.push_back({Stop::Kind::Check, now.nodes + 1});
   }
   return bytes;
@@ -81,10 +80,14 @@ void Stops::add_call(const Progress& now) {
   at_calls_.push_back(now.rng_states);
 }
 
-void Stops::describe(Recording& recording) const {
+void Stops::describe(Recording& recording, std::span<const Read> reads) const {
   recording.program.stops = stops_;
   recording.program = share_waits(std::move(recording.program));
   recording.checks = checks_;
+  for (Check& check : recording.checks) {
+    if (check.read >= reads.size()) throw CaptureError("a value that it read could not be checked");
+    check.expected = reads[check.read];
+  }
   for (size_t i = 0; i < at_calls_.size(); ++i) {
     const RngStates& end = i + 1 < at_calls_.size() ? at_calls_[i + 1] : recording.rng_states;
     recording.later_rng_states.push_back(drawn_between(at_calls_[i], end));

@@ -35,7 +35,7 @@ class Stops {
 
   [[nodiscard]] bool empty() const { return stops_.empty(); }
   /// Gives them to a recording that has its program, and the RNG states of all of it.
-  void describe(Recording& recording) const;
+  void describe(Recording& recording, std::span<const Read> reads) const;
 
  private:
   void run(const Progress& now, std::span<const Copy> backups);

@@ -85,11 +85,11 @@ void Launcher::launch_stages(Executable& executable, size_t step, std::span<cons
     if (stages[index].tail) return;
     check(cudaStreamSynchronize(stream), "wait for a value that it reads");
     for (; next != recording.checks.end() && next->node < stages[index].end_node; ++next) {
-      const std::string_view found(next->found, next->expected.size());
-      if (executable.mask()[next->node] && found == next->expected) continue;
+      const std::string_view found(next->found, next->expected.bytes.size());
+      if (executable.mask()[next->node] && next->expected.accepts(found)) continue;
       copy_now(stream, plan_.undo);
       take_back_positions(recording.rng_states, gather.last(2 * recording.rng_states.size()));
-      throw CheckFailed{next->read};
+      throw CheckFailed{next->expected.reason};
     }
   }
 }

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "../policy/contest.h"
+#include "../trace/reason.h"
 #include "executable.h"
 #include "launch_options.h"
 #include "task.h"
@@ -34,7 +35,7 @@ struct LaunchCounts {
 
 /// Thrown when a value is not the one that was captured. The launch has left no trace.
 struct CheckFailed {
-  uint32_t read = 0;
+  Reason reason;
 };
 
 /// Launches a recording to a plan. Threads may share it. A change that throws changes nothing.

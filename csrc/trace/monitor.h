@@ -4,7 +4,9 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 
 namespace cudagraph_ext::detail {
 
@@ -25,6 +27,11 @@ class Monitor {
   virtual bool is_self_contained() { return false; }
   /// Whether the call can go on as in eager from a read at which its capture is left.
   virtual bool allows_checks() { return false; }
+  /// For the number that this thread is reading: the least and the greatest with which the call
+  /// would do the same, if that is known and they differ.
+  virtual std::optional<std::pair<double, double>> range_of_read(double /*value*/, bool /*whole*/) {
+    return std::nullopt;
+  }
   /// How many of the language's functions have been entered so far.
   virtual size_t functions_run() { return 0; }
   /// Whether this process is known to be the only rank of its collectives.

@@ -13,6 +13,7 @@
 
 #include "../ir/instruction.h"
 #include "outside.h"
+#include "read.h"
 #include "reason.h"
 #include "weight_casts.h"
 
@@ -34,16 +35,6 @@ using Births = std::vector<std::pair<uint64_t, WeakStorage>>;
 struct KernelPointer {
   uintptr_t address = 0;
   bool seen_launched = false;  ///< The monitor saw the function that launched the kernel.
-};
-
-/// A value that a call has read from the GPU and gone on with, which a replay must check.
-struct Read {
-  static constexpr size_t kMost = 64;
-  static constexpr size_t kMostBytes = 256;
-
-  std::string bytes;
-  bool floating = false;  ///< Such a value is seldom the same twice.
-  Reason reason;          ///< For when it is not.
 };
 
 /// What a call did.

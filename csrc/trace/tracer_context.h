@@ -22,10 +22,11 @@ struct Tracer::Context : at::ObserverContext {
   bool autocasts = false;
   bool given_leaf_input = false;  ///< One whose cast autocast would keep.
   bool uploads_constant = false;
-  bool reads = false;        ///< It moves data from the GPU to the CPU.
-  int prefilling = 0;        ///< How many operators that prefill are open, at any depth.
-  size_t functions_run = 0;  ///< The monitor's count at its start.
-  at::Tensor subject;        ///< The first argument, where the end needs it.
+  bool reads = false;           ///< It moves data from the GPU to the CPU.
+  bool may_have_range = false;  ///< That is one number, and the last of the trace's reads.
+  int prefilling = 0;           ///< How many operators that prefill are open, at any depth.
+  size_t functions_run = 0;     ///< The monitor's count at its start.
+  at::Tensor subject;           ///< The first argument, where the end needs it.
   uint64_t sequence_number = at::sequence_number::peek();
   std::vector<WeakStorage> results;  ///< At any depth.
 

@@ -9,6 +9,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "../compat/tensors.h"
 #include "../driver/error.h"
@@ -100,31 +101,65 @@ void Tracer::note_read(Context& context, const at::RecordFunction& event) {
   auto written = source != nullptr && may_check(context) ? footprint_.written() : std::nullopt;
   if (!written || !can_undo(*written, *checks)) return object(std::move(reason));
 
-  const bool floating = source->is_floating_point() || source->is_complex();
+  Read read{{}, source->scalar_type()};
   const std::vector<Read>* expected = checks->expected;
-  if (probe_ != nullptr && floating && expected == nullptr) return object(std::move(reason));
+  if (probe_ != nullptr && read.is_floating() && expected == nullptr)
+    return object(std::move(reason));
   // The line needs the interpreter, which must not be waited for during the read.
   reason.module = module();
   reason.location = monitor_->location();
   const Extent extent = extent_of(*source->unsafeGetTensorImpl());
   context.reads = true;
-  std::string bytes = probe_ != nullptr ? probe_->begin_read(extent, *written) : bytes_now(extent);
+  read.bytes = probe_ != nullptr ? probe_->begin_read(extent, *written) : bytes_now(extent);
   reason.cause += " that differs from call to call";
   const size_t index = trace_.reads.size();
-  if (expected != nullptr && (index >= expected->size() || (*expected)[index].bytes != bytes)) {
+  const Read* known =
+      expected != nullptr && index < expected->size() ? &(*expected)[index] : nullptr;
+  if (expected != nullptr &&
+      (known == nullptr || known->dtype != read.dtype || !known->accepts(read.bytes))) {
     end_read(context);
-    met_other_value_ = !floating;
+    met_other_value_ = known == nullptr || !known->is_exact_float();
     return object(std::move(reason));
   }
-  trace_.reads.push_back({std::move(bytes), floating, std::move(reason)});
+  read.reason = std::move(reason);
+  trace_.reads.push_back(std::move(read));
+  context.may_have_range = !context.facts->copies;
   trace_.undone = *std::move(written);
 }
 
 void Tracer::end_read(Context& context) {
-  if (!std::exchange(context.reads, false) || probe_ == nullptr) return;
+  if (!std::exchange(context.reads, false)) return;
   try {
-    probe_->end_read();
+    if (probe_ != nullptr) probe_->end_read();
   } catch (const GraphError&) {  // The context is lost, and the next CUDA call will say so.
+  }
+  if (!context.may_have_range) return;
+  Read& read = trace_.reads.back();
+  if (const auto value = read.number_in(read.bytes)) {
+    read.range = monitor_->range_of_read(*value, !read.is_floating());
+  }
+}
+
+std::optional<double> Read::number_in(std::string_view found) const {
+  const auto as = [&]<class Number>(Number number) {
+    std::memcpy(static_cast<void*>(&number), found.data(), sizeof number);
+    return static_cast<double>(number);
+  };
+  switch (dtype) {
+    case at::kDouble:
+      return as(double());
+    case at::kFloat:
+      return as(float());
+    case at::kHalf:
+      return as(at::Half());
+    case at::kBFloat16:
+      return as(at::BFloat16());
+    case at::kLong:
+      return as(int64_t());
+    case at::kInt:
+      return as(int32_t());
+    default:
+      return std::nullopt;
   }
 }
 

@@ -96,6 +96,8 @@ class EffectMonitor : public Monitor {
   [[nodiscard]] virtual bool exposed_memory() const { return is_native(); }
   /// Whether the call left a tape that reruns the user's code, as checkpointing does.
   [[nodiscard]] virtual bool recomputes() const { return false; }
+  /// The states of the GPU's generator that it has saved for that.
+  [[nodiscard]] virtual Tensors saved_rng_states() const { return {}; }
 };
 
 /// A result with its tensors taken out. Only the frontend that made it looks inside.

@@ -75,7 +75,6 @@ struct CapturedCall {
   std::optional<uint64_t> fft_plan_losses;  ///< As of its capture, if it uses any plan.
   /// For each wrapper inside it, whether that has disabled nodes, which this graph would run.
   std::vector<std::shared_ptr<const std::atomic<bool>>> inner_toggles;
-  std::vector<Reason> reads;      ///< What to say of each, if its value keeps changing.
   std::atomic<int> failures = 0;  ///< Launches in a row that have failed a check.
   std::vector<CapturedStep> steps;
   size_t launches = 1;           ///< Launch steps, but for those at the end with nothing to do.

@@ -95,7 +95,7 @@ bool Dispatch::replay(const Variants& variants) {
   return false;
 }
 
-void Dispatch::note_failure(const Variant& variant, CheckFailed failure) {
+void Dispatch::note_failure(const Variant& variant, const CheckFailed& failure) {
   if (std::ranges::count(failed_paths_, variant.seen.get()) == 0) {
     failed_paths_.push_back(variant.seen.get());
   }
@@ -103,7 +103,7 @@ void Dispatch::note_failure(const Variant& variant, CheckFailed failure) {
     stale_.push_back(variant);
   }
   const std::lock_guard lock(cache_.mutex);
-  entry_->changing_read = variant.captured->reads[failure.read];
+  entry_->changing_read = failure.reason;
 }
 
 Gate::Inside Dispatch::enter_gate() {

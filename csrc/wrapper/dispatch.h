@@ -32,7 +32,7 @@ class Dispatch {
   Gate::Inside enter_gate();
   void run_call(EffectMonitor* monitor = nullptr);
   void launch(const Variant& variant);
-  void note_failure(const Variant& variant, CheckFailed failure);
+  void note_failure(const Variant& variant, const CheckFailed& failure);
   /// Hold the cache's lock for the first two of these.
   Action advance(const Event& event);
   void visit_family(Family& family);

@@ -43,7 +43,7 @@ void Dispatch::observe_call(bool warm) {
   inside.reset();
   if (const auto* found = std::get_if<std::shared_ptr<Observation>>(&verdict)) {
     const std::shared_ptr<Observation> seen = *found;
-    if (seen->reads_floats()) verdict = judge_floats(seen);
+    if (std::ranges::any_of(seen->reads, &Read::is_exact_float)) verdict = judge_floats(seen);
     if (padding_ != nullptr && (!seen->steps.empty() || seen->stores)) {
       context_->padder.exclude_shape_group(call_.signature);
       context_->explain(
@@ -71,7 +71,7 @@ Verdict Dispatch::judge_floats(const std::shared_ptr<Observation>& seen) {
   lock.unlock();
   if (waits) return Unsettled{};
   const auto is_new = [&](const Read& read) {
-    return read.floating &&
+    return read.is_exact_float() &&
            (!earlier || std::ranges::count(*earlier, read.bytes, &Read::bytes) == 0);
   };
   const auto changing = std::ranges::find_if(seen->reads, is_new);

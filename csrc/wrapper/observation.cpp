@@ -140,9 +140,9 @@ bool autotunes() {
 void learn_for_family(Observation& seen, Tracer& tracer, const EffectMonitor& monitor) {
   const Trace& trace = tracer.trace();
   seen.pattern = pattern_of(trace);
-  seen.generalizes = !seen.foreign && !trace.launched && !monitor.specializes() &&
-                     trace.streams.empty() && !autotunes() && seen.steps.empty() &&
-                     !seen.reads_floats() &&
+  seen.generalizes = !seen.foreign && !seen.recomputes && !trace.launched &&
+                     !monitor.specializes() && trace.streams.empty() && !autotunes() &&
+                     seen.steps.empty() && std::ranges::none_of(seen.reads, &Read::is_floating) &&
                      std::ranges::all_of(trace.instructions, &Instruction::understood);
   seen.held =
       std::make_shared<const Outside>(guard_all(seen.watch->tensors(), tracer.allocations()));
@@ -221,14 +221,13 @@ bool needs_tape(at::TensorList result, const Trace& trace) {
   });
 }
 
-std::optional<Reason> audit_result(at::TensorList result, const Trace& trace,
-                                   const EffectMonitor& monitor) {
+std::optional<Reason> audit_result(at::TensorList result, const Trace& trace) {
   if (std::ranges::any_of(result, [](auto& it) { return it.defined() && !is_replayable(it); })) {
     return because("returns a sparse, nested, conjugated or subclassed tensor",
                    "Return a dense tensor, and convert it outside the call.");
   }
-  if ((trace.ran_backward || monitor.recomputes()) && needs_tape(result, trace)) {
-    return because("runs a backward pass or a checkpoint, and leaves more of one to its caller",
+  if (trace.ran_backward && needs_tape(result, trace)) {
+    return because("runs a backward pass, and leaves more of one to its caller",
                    "Wrap the whole step, with its last backward pass.");
   }
   if (overlap_under_autograd(result) && needs_tape(result, trace)) {
@@ -327,7 +326,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   } catch (const Refusal& refusal) {
     reason = refusal.reason;
   }
-  if (!reason) reason = audit_result(result, trace, *monitor);
+  if (!reason) reason = audit_result(result, trace);
   if (!reason && seen->stores && seen->needs_tape) {
     reason = because("changes its state or its arguments, and leaves a backward pass to its caller",
                      "Return the new values instead, or wrap the whole step.");
@@ -350,6 +349,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
   seen->foreign = trace.foreign || monitor->is_native();
   seen->holds_input = holds_input(*seen->watch, call.inputs);
+  seen->recomputes = monitor->recomputes();
   seen->vetted = !monitor->found_new_code();
   seen->exclusive = trace.ran_backward || !trace.streams.empty();
   learn_outside(*seen, outside, trace);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -27,6 +26,7 @@ struct Findings {
   bool needs_tape = false;
   bool reuses_weights = false;  ///< Some weight goes into several operators.
   bool foreign = false;         ///< It ran an extension's code, so its graph needs a trial.
+  bool recomputes = false;      ///< A checkpoint in it saves the generator's place in the graph.
   bool holds_input = false;     ///< One of its inputs is also in the watched state.
   /// The watch knew its code beforehand, so it is sure to have changed no state.
   bool vetted = true;
@@ -50,8 +50,7 @@ struct Findings {
 
   /// Whether a capture of it that goes wrong must be thrown away, and the call be repeated. What it
   /// has recorded by then may be no part of the eager call.
-  [[nodiscard]] bool cannot_be_left() const { return foreign || holds_input; }
-  [[nodiscard]] bool reads_floats() const { return std::ranges::any_of(reads, &Read::floating); }
+  [[nodiscard]] bool cannot_be_left() const { return foreign || holds_input || recomputes; }
 };
 
 struct Observation : Findings {
@@ -131,8 +130,7 @@ std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState
 
 /// Whether a result leaves a backward pass to the caller.
 bool needs_tape(at::TensorList result, const Trace& trace);
-std::optional<Reason> audit_result(at::TensorList result, const Trace& trace,
-                                   const EffectMonitor& monitor);
+std::optional<Reason> audit_result(at::TensorList result, const Trace& trace);
 /// What a segment of this size does instead, if a graph would not pay.
 std::optional<Fallback> judge_size(Tracer& tracer, size_t input_bytes, at::TensorList result);
 

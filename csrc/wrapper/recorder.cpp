@@ -140,7 +140,7 @@ void Recorder::hold_leaf_nodes() {
 
 /// Whether what was recorded so far is sure to be the start of the eager call.
 bool Recorder::may_leave() {
-  return !call_.toggles && !call_.padded && !seen_.cannot_be_left() &&
+  return !call_.toggles && !call_.padded && !seen_.cannot_be_left() && !monitor_->recomputes() &&
          !(steps_ && steps_->has_left_out_any());
 }
 

@@ -37,6 +37,7 @@ struct Recorded {
   std::optional<Tape> tape;
   ModulesBySequence modules;
   Births births;
+  Tensors saved_rng_states;
   uint64_t pattern = 0;
   size_t peak_bytes = 0;
   bool ran_code = true;

@@ -44,7 +44,7 @@ std::optional<Reason> Recorder::inspect(const InputState& before) {
 /// good for this call.
 bool Recorder::is_as_presumed(at::TensorList result) {
   const Trace& trace = tracer().trace();
-  if (auto reason = audit_result(result, trace, *monitor_)) throw Refusal{*std::move(reason)};
+  if (auto reason = audit_result(result, trace)) throw Refusal{*std::move(reason)};
   const bool filled_cache = !monitor_->found_new_code() && !seen_.watch->is_current();
   if (filled_cache || needs_tape(result, trace) != seen_.needs_tape) throw Refusal{};
   if (std::ranges::count(settings_.patterns, out_.pattern) == 0 || Modes::current() != modes_ ||
@@ -99,9 +99,10 @@ void Recorder::plan() {
   if (!differentiable.empty()) {
     out_.tape.emplace(tensors, std::move(differentiable), staged_, tracer().footprint().outside(),
                       first_sequence_number_, tracer().trace().casts);
+    if (monitor_->recomputes()) out_.tape->expect_users_code();
+    out_.saved_rng_states = monitor_->saved_rng_states();
   }
   captured->result_count = result_count;
-  for (const Read& read : tracer().trace().reads) captured->reads.push_back(read.reason);
   if (!steps.empty()) captured->watch = seen_.watch;
   captured->steps = std::move(steps);
   captured->rnn_dropout = tracer().trace().rnn_dropout;

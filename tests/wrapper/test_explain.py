@@ -41,7 +41,7 @@ class Counts(TwoBlocks):
         self.visits = 0
 
     def between(self, hidden):
-        self.visits += 1  # The cause.
+        self.visits = self.visits * 2 + 1  # The cause.
         return hidden
 
 

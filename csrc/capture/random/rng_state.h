@@ -50,6 +50,8 @@ struct Position {
   uint64_t seed = 0;
   uint64_t offset = 0;
 
+  bool operator==(const Position&) const = default;
+
   static Position of(const at::Generator& generator);
   void restore(const at::Generator& generator) const;
 };

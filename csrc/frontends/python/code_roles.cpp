@@ -19,7 +19,9 @@ Role role_in_torch(std::string_view file, std::string_view name) {
   if (file == "optim/optimizer.py" && name == "wrapper") return Role::OptimizerStep;
   if (file == "cuda/graphs.py" && is_one_of(name, {"replay", "capture_begin"}))
     return Role::TorchGraph;
-  if (file == "utils/checkpoint.py" && name == "checkpoint") return Role::Checkpoint;
+  if (file == "utils/checkpoint.py" && is_one_of(name, {"checkpoint", "recompute_fn"}))
+    return Role::Checkpoint;
+  if (file == "cuda/random.py" && name == "get_rng_state") return Role::SavesRngState;
   if (file == "_dynamo/eval_frame.py" && name == "compile_wrapper") return Role::CompiledCall;
   if (file == "_dynamo/convert_frame.py")
     return name == "_compile" ? Role::Compiler : Role::Machinery;

@@ -15,6 +15,7 @@ enum class Role : uint8_t {
   ModuleCall,
   OptimizerStep,
   Checkpoint,
+  SavesRngState,
   CompiledCall,
   Compiler,
   Machinery,  ///< An import, or Dynamo looking at a frame: nothing below it is the model's.

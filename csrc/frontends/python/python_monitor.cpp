@@ -1,6 +1,7 @@
 #include "python_monitor.h"
 
 #include <frameobject.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
 
@@ -50,6 +51,7 @@ PythonMonitor::PythonMonitor(py::handle info, PythonCall* call)
     known_uncompiled_ = info.attr("knowledge").attr("is_uncompiled")().cast<bool>();
     only_rank_ = owned_name("_guards.objections", "is_only_rank")().cast<bool>();
     found->frames = py::module_::import("torch_cudagraph_ext._guards.frames");
+    found->ranges = py::module_::import("torch_cudagraph_ext._guards.ranges");
     found->narrow_code = info.attr("knowledge").attr("narrow_code");
     found->token = info.attr("knowledge").attr("begin")();
   }
@@ -161,7 +163,7 @@ int PythonMonitor::on_event(PyObject* self, PyFrameObject* frame, int what, PyOb
   auto& monitor = *static_cast<PythonMonitor*>(PyCapsule_GetPointer(self, nullptr));
   try {
     if (what == PyTrace_RETURN) {
-      monitor.on_return(frame);
+      monitor.on_return(frame, argument);
     } else if (what == PyTrace_CALL) {
       monitor.in_machinery() ? monitor.on_unfollowed_call(frame) : monitor.on_call(frame);
     } else if (!kHasCallEvents && what == PyTrace_C_CALL) {
@@ -175,8 +177,14 @@ int PythonMonitor::on_event(PyObject* self, PyFrameObject* frame, int what, PyOb
   return 0;
 }
 
-void PythonMonitor::on_return(PyFrameObject* frame) {
+void PythonMonitor::on_return(PyFrameObject* frame, PyObject* value) {
   close_native(frame);
+  if (checkpointing_ && value != nullptr && THPVariable_CheckExact(value)) {
+    const auto role = roles_.find(code_of(frame));
+    if (role != roles_.end() && role->second == Role::SavesRngState) {
+      saved_rng_states_.push_back(THPVariable_Unpack(value));
+    }
+  }
   if (std::this_thread::get_id() != origin_ || scopes_.empty() || scopes_.back().frame != frame) {
     return;
   }

@@ -37,6 +37,7 @@ class PythonMonitor : public EffectMonitor {
   void unlocked(c10::function_ref<void()> work) override;
   bool is_self_contained() override { return self_contained_; }
   bool allows_checks() override { return true; }
+  std::optional<std::pair<double, double>> range_of_read(double value, bool whole) override;
   size_t functions_run() override { return functions_run_; }
   bool is_only_rank() override { return only_rank_; }
   bool tolerates_uncached_casts() override { return known_uncompiled_; }
@@ -50,6 +51,7 @@ class PythonMonitor : public EffectMonitor {
   [[nodiscard]] bool specializes() const override { return compiled_ || scripted_; }
   [[nodiscard]] bool exposed_memory() const override { return exposed_memory_; }
   [[nodiscard]] bool recomputes() const override { return checkpointing_; }
+  [[nodiscard]] Tensors saved_rng_states() const override { return saved_rng_states_; }
 
   /// Calls a function with its arguments and keywords, as a call step if this thread is followed.
   static py::object call_step(const py::tuple& values);
@@ -91,7 +93,9 @@ class PythonMonitor : public EffectMonitor {
     py::object info;
     py::object token;
     py::object root;
-    py::object frames;  ///< The module `_guards.frames`.
+    py::object frames;        ///< The module `_guards.frames`.
+    py::object ranges;        ///< And `_guards.ranges`.
+    py::object uses_of_read;  ///< Its `Uses`, during a call of `item`.
     py::capsule self;
     py::list code;
     py::list wide_types;
@@ -111,7 +115,7 @@ class PythonMonitor : public EffectMonitor {
   [[nodiscard]] bool in_machinery() const;
   void on_call(PyFrameObject* frame);
   void on_unfollowed_call(PyFrameObject* frame);
-  void on_return(PyFrameObject* frame);
+  void on_return(PyFrameObject* frame, PyObject* value);
   void note_locals(PyFrameObject* frame);
   void note_type(PyFrameObject* frame, PyObject* object);
   void note_callback(PyFrameObject* frame);
@@ -155,6 +159,7 @@ class PythonMonitor : public EffectMonitor {
   const char* aside_ = nullptr;
   std::optional<Reason> took_address_;  ///< Of an input, which only a launch is a good use for.
   std::string event_location_;
+  Tensors saved_rng_states_;
   PythonCall* call_;
   PyFrameObject* base_ = nullptr;  ///< The one that makes the call.
   bool judges_;

@@ -121,6 +121,7 @@ void PythonMonitor::on_native(const NativeCall& call, PyFrameObject* frame) {
 }
 
 void PythonMonitor::close_native(PyFrameObject* frame) {
+  if (found_->uses_of_read && std::this_thread::get_id() == origin_) found_->uses_of_read = {};
   const auto open = found_->open_calls.find(std::this_thread::get_id());
   if (open == found_->open_calls.end() || open->second.empty() ||
       open->second.back().frame != frame) {

@@ -107,7 +107,24 @@ void PythonMonitor::note_read(PyObject* subject) {
   in_step_ = true;
   const auto end = c10::make_scope_exit([&] { in_step_ = false; });
   const py::object place = ask_frames("place_in_result");
-  if (!place.is_none()) on_returned_read(tensor, place.cast<ResultPlace>());
+  if (!place.is_none()) return on_returned_read(tensor, place.cast<ResultPlace>());
+  const py::object uses = found_->ranges.attr("uses_of_call")(
+      py::handle(reinterpret_cast<PyObject*>(PyEval_GetFrame())));
+  if (!uses.is_none()) found_->uses_of_read = uses;
+}
+
+std::optional<std::pair<double, double>> PythonMonitor::range_of_read(double value, bool whole) {
+  const py::gil_scoped_acquire gil;
+  const py::object uses = std::exchange(found_->uses_of_read, {});
+  if (!uses) return std::nullopt;
+  in_step_ = true;
+  const auto end = c10::make_scope_exit([&] { in_step_ = false; });
+  try {
+    return found_->ranges.attr("range_around")(uses, value, whole)
+        .cast<std::optional<std::pair<double, double>>>();
+  } catch (const py::error_already_set&) {
+    return std::nullopt;  // Torch would swallow it, and with it the end of the operator.
+  }
 }
 
 Result LiveCall::invoke(const ResultShape& function, at::TensorList tensors) {

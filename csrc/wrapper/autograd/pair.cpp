@@ -13,6 +13,7 @@ namespace cudagraph_ext::detail {
 namespace {
 
 namespace autograd = torch::autograd;
+using Pass = Checkpoints::Scope::Pass;
 
 /// Backward passes of other kinds, or under changed state, beyond this many run from the tape.
 constexpr int kMaxBackwardCaptures = 8;
@@ -59,6 +60,7 @@ class Pair::BackwardCall : public Call {
       const c10::cuda::CUDAStreamGuard guard(own);
       wait_for(own, caller);
       copy_now(own, refills);
+      const auto scope = checkpoints(Pass::Eager);
       run_with(inputs);
     }
     wait_for(caller, own);
@@ -75,6 +77,10 @@ class Pair::BackwardCall : public Call {
       if (gradients_[i].defined()) all[i] = tensors[next++];
     }
     result = pair_.tape_->run(all, routes_, forward_.stamps);
+  }
+
+  [[nodiscard]] Checkpoints::Scope checkpoints(Pass pass) const {
+    return {pair_.checkpoints_, forward_.positions, pass};
   }
 
   bool changed_arguments() override { return false; }
@@ -100,6 +106,8 @@ Pair::Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observa
            std::shared_ptr<Lease> lease)
     : captured_(std::move(recorded.captured)),
       tape_(std::move(recorded.tape)),
+      checkpoints_(std::move(recorded.saved_rng_states), captured_->recording().rng_states,
+                   settings.pool->device()),
       births_(std::move(recorded.births)),
       activations_(births_),
       saved_inputs_(tape_->saved_inputs()),
@@ -207,6 +215,7 @@ bool Pair::replay_backward(BackwardCall& call) {
     if (backward.watch && backward.watch->check(*kept_) != Match::Holds) continue;
     if (backward.captured->check(call.inputs) != Match::Holds) continue;
     try {
+      const auto scope = call.checkpoints(Pass::Replay);
       call.result = backward.captured->run(call, call.inputs);
     } catch (const StillOnLoan&) {
       return false;
@@ -225,7 +234,12 @@ void Pair::refuse_backward(BackwardCall& call, Reason reason) {
 void Pair::observe_backward(BackwardCall& call) {
   require_no_backward_toggle(*context_->rules);
   backward_seen_.reset();
+  const Position before = Position::of(checkpoints_.generator());
   Verdict verdict = observe(call, {.warm = observations_ > 1, .backward = true});
+  if (seen_->recomputes && Position::of(checkpoints_.generator()) != before) {
+    return refuse_backward(call, because("draws new random numbers beside a checkpoint",
+                                         "Leave preserve_rng_state on, or wrap the whole step."));
+  }
   if (auto* seen = std::get_if<std::shared_ptr<Observation>>(&verdict)) {
     // Autograd adds gradients in place or not by reference counts, which a capture changes.
     (*seen)->fingerprint.reset();
@@ -263,6 +277,7 @@ bool Pair::capture_backward(BackwardCall& call) {
   } else if (tape_->is_plain()) {
     settings.on_backward_node = [this](uint64_t node) { activations_.release_after(node); };
   }
+  const auto scope = call.checkpoints(Pass::Capture);
   CaptureOutcome outcome =
       record(call, *expected, *context_, *std::move(turn), std::move(settings));
   const auto finish_call = [&](const Recorded& recorded) {

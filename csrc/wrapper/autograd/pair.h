@@ -8,6 +8,7 @@
 #include "../modes.h"
 #include "../recorder.h"
 #include "activations.h"
+#include "checkpoints.h"
 #include "lease.h"
 
 namespace cudagraph_ext::detail {
@@ -85,6 +86,7 @@ class Pair : public std::enable_shared_from_this<Pair> {
   std::shared_ptr<CapturedCall> captured_;
   std::vector<Backward> backwards_;
   std::optional<Tape> tape_;
+  Checkpoints checkpoints_;
   Births births_;
   Activations activations_;
   std::vector<size_t> saved_inputs_;

@@ -156,6 +156,9 @@ void Tape::find_exits(at::TensorList staged, const Outside& outside, uint64_t fi
       refuse("is compiled and needs gradients",
              "Wrap the whole step, with its backward pass, instead of the compiled module.");
     }
+    if (node.name() == "CheckpointFunctionBackward") {
+      refuse("has a reentrant checkpoint", "Pass use_reentrant=False, or wrap the whole step.");
+    }
     plain_ &= is_torchs_own(node);
     for (size_t i = 0; i < node.num_outputs(); ++i) {
       const Node* next = node.next_edge(i).function.get();
@@ -171,6 +174,16 @@ void Tape::find_exits(at::TensorList staged, const Outside& outside, uint64_t fi
   std::unordered_set<const c10::TensorImpl*> known;
   for (const OutsideTensor& guard : outside.tensors)
     known.insert(guard.tensor._unsafe_get_target());
+  // Nobody can see the gradient of a leaf that the call has made and not hooked.
+  const auto is_unseen = [&](const auto& crossing) {
+    Node* next = crossing.first->next_edge(crossing.second).function.get();
+    const auto* leaf = as_leaf(next);
+    return leaf != nullptr && !known.contains(leaf->variable.unsafeGetTensorImpl()) &&
+           !cast_of.contains(crossing.first) && next->pre_hooks().empty() &&
+           next->post_hooks().empty() && autograd::impl::hooks(leaf->variable).empty() &&
+           !autograd::impl::post_acc_grad_hooks(leaf->variable);
+  };
+  if (!std::ranges::all_of(crossings, is_unseen)) std::erase_if(crossings, is_unseen);
   std::unordered_map<const Node*, size_t> first_to;
   std::unordered_map<const Node*, size_t> past_cast;  ///< By a leaf's node.
   for (size_t i = 0; i < crossings.size(); ++i) {

@@ -87,6 +87,8 @@ class Tape {
   /// Whether all its nodes are torch's own and have no hooks, so that it reads only what they
   /// saved.
   [[nodiscard]] bool is_plain() const { return plain_; }
+  /// Says that its nodes get what they have saved by running some.
+  void expect_users_code() { plain_ = false; }
   /// The places, among the differentiable outputs, of those that went into another.
   [[nodiscard]] const std::vector<size_t>& inner_outputs() const { return inner_outputs_; }
   [[nodiscard]] const std::vector<Exit>& exits() const { return exits_; }

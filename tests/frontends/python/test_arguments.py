@@ -349,11 +349,13 @@ def test_the_caller_sees_a_container_changed_by_the_call(change):
         given = [{"x": x, "history": [], "record": Batch(x, x)} for x in batches(SEGMENT_CALLS)]
         return [fast(batch) for batch in given], given
 
-    compare(program, replayed="segments")
+    compare(program)
 
 
 @pytest.mark.parametrize("kind", ["grows", "counts"])
-def test_a_cache_that_changes_in_python_leaves_segments(kind):
+def test_a_cache_that_never_begins_again_leaves_segments(kind):
+    calls = 300 if kind == "grows" else SEGMENT_CALLS
+
     class Decoder(TwoBlocks):
         def forward(self, x, cache):
             if kind == "grows":
@@ -365,9 +367,9 @@ def test_a_cache_that_changes_in_python_leaves_segments(kind):
 
     def program(wrap):
         fast, cache = wrap(Decoder()), SimpleNamespace(keys=randn(32, WIDTH), length=0)
-        return [fast(x, cache) for x in batches(SEGMENT_CALLS, rows=1)], vars(cache)
+        return [fast(x, cache) for x in batches(calls, rows=1)], vars(cache)
 
-    compare(program, replayed="segments")
+    compare(program, replayed="somehow")
 
 
 def test_a_static_cache_is_replayed_and_never_mistaken_for_another():

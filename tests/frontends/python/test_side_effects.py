@@ -140,7 +140,7 @@ def test_a_global_a_cell_and_a_class_attribute_count_every_call():
         results = [fast(x) for fast in wrappers for x in batches(SEGMENT_CALLS)]
         return results, TOTAL, cell, Counted.calls
 
-    compare(program, replayed="segments")
+    compare(program, replayed="somehow")
 
 
 def test_a_flag_that_the_call_sets_and_the_caller_clears_is_set_every_time():

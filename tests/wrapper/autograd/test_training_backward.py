@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import CALLS, SEGMENT_CALLS, TwoBlocks, batches, compare, convnet, mlp
+from programs import CALLS, DEVICE, SEGMENT_CALLS, TwoBlocks, batches, compare, convnet, mlp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training_programs import STEPS, Calls, fit, gradients, images, loss_of, train
@@ -104,9 +104,36 @@ def test_checkpointing_inside_a_wrapper_gives_eagers_gradients(reentrant):
 
     def program(wrap):
         fast = wrap(Calls(forward, first=mlp(), second=with_dropout()))
-        return fit(fast, batches(SEGMENT_CALLS))
+        history = fit(fast, batches(STEPS))
+        torch.manual_seed(5)
+        return history, fit(fast, batches(STEPS)), torch.rand(2, device=DEVICE)
 
-    compare(program, replayed=None)
+    wrap = compare(program, replayed="segments" if reentrant else "whole")
+    if wrap.graphing and not reentrant:
+        counts = [graph.statistics().execution_count for graph in cg.graphs(wrap.wrappers[0])]
+        assert len(counts) == 2 and min(counts) > STEPS
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("preserves", [False, True])
+def test_checkpoints_draw_their_own_calls_numbers_again(preserves, autocast):
+    def forward(self, x):
+        hidden = x.sin().requires_grad_()
+        for block in (self.first, self.second):
+            hidden = nn.functional.dropout(hidden, 0.1)
+            hidden = checkpoint(block, hidden, use_reentrant=False, preserve_rng_state=preserves)
+        return hidden
+
+    def program(wrap):
+        fast = wrap(Calls(forward, first=with_dropout(), second=with_dropout()))
+
+        def two_losses(x):
+            with torch.autocast(DEVICE, enabled=autocast):
+                return loss_of(fast(x)) + loss_of(fast(torch.rand_like(x)))
+
+        return train(fast, two_losses, batches(STEPS))
+
+    compare(program, replayed="somehow", at_least=STEPS)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

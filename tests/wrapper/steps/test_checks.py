@@ -7,6 +7,7 @@ import pytest
 import torch
 from programs import CALLS, DEVICE, SEGMENT_CALLS, WIDTH, TwoBlocks, batches, compare, mlp, randn
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from training_programs import Calls, fit, gradients, run_steps, sgd
 
 import torch_cudagraph_ext as cg
@@ -219,6 +220,22 @@ def test_a_step_that_is_skipped_for_a_nan_leaves_gradients_as_eager_does(zeroes_
         return run_steps(wrap(step), model, optimizer, inputs), gradients(model)
 
     compare(program, at_least=6)
+
+
+@pytest.mark.parametrize("odd", range(1, 7))
+def test_a_checkpoint_before_a_rare_branch_draws_the_same_numbers_twice(odd):
+    def program(wrap):
+        model = nn.Sequential(mlp(), nn.Dropout(0.5), mlp())
+
+        def step(x):
+            model.zero_grad()
+            loss = checkpoint(model, x, use_reentrant=False).square().mean()
+            (loss if x[0, 0] > 0 else loss * 2).backward()
+
+        fast = wrap(step)
+        return [(fast(x), gradients(model)) for x in signed("+" * odd + "-" + "+" * 8)]
+
+    compare(program, replayed="somehow")
 
 
 def test_further_shapes_are_captured_on_whichever_path_they_take(no_grad):
