@@ -41,10 +41,21 @@ def _pretrained_shape(kind: str, config: str, **fields: Any) -> nn.Module:
 
 
 def _generating(make: Callable[[], nn.Module], wrap: Wrap) -> Call:
+    transformers.logging.set_verbosity_error()
     model = wrap(make())
     lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
-    options = {"output_logits": True, "return_dict_in_generate": True, **lengths}
-    return lambda prompt: torch.stack(model.generate(prompt, **options).logits)
+    logits: list[Tensor] = []
+
+    def note(_: Tensor, scores: Tensor) -> Tensor:
+        logits.append(scores)
+        return scores
+
+    def generate(prompt: Tensor) -> Tensor:
+        logits.clear()
+        model.generate(prompt, logits_processor=transformers.LogitsProcessorList([note]), **lengths)
+        return torch.stack(logits)
+
+    return generate
 
 
 def _generation(make: Callable[[], nn.Module], prompt: Callable[[], Tensor]) -> Program:
@@ -161,6 +172,7 @@ def _trainer(wrap: Wrap) -> Call:
     def train(tokens: Tensor) -> Tensor:
         trainer.train_dataset = [{"input_ids": row, "labels": row} for row in tokens]
         trainer.train()
+        arguments.gradient_checkpointing = False  # It stays on, and each start would add a hook.
         return torch.cat([it.detach().flatten() for it in model.parameters() if it.requires_grad])
 
     return train

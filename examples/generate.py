@@ -50,9 +50,9 @@ def generate(
 
 def compare(model: Any, count: int, cache: StaticCache | None) -> bool:
     fast = cg.graphed(model)
-    prompts = torch.randint(model.config.vocab_size, (2, 1, PROMPT_LENGTH), device=model.device)
+    prompts = torch.randint(model.config.vocab_size, (6, 1, PROMPT_LENGTH), device=model.device)
     same = True
-    for prompt in prompts:  # The first warms up and captures; the last is the one timed.
+    for prompt in prompts:  # The first few warm up and capture; the last is the one timed.
         expected, eager_seconds = generate(model, prompt, count, cache)
         tokens, seconds = generate(fast, prompt, count, cache)
         same &= tokens == expected
@@ -84,8 +84,7 @@ def main() -> None:
     with torch.device("cuda" if on_gpu else "cpu"):
         model = LlamaForCausalLM(config).eval()
 
-    # A static cache keeps its tensors, so each step is one graph. The default cache grows in
-    # Python, so only the parts of the model that do not touch it are replayed.
+    # A static cache needs one graph for all lengths, and the default cache one for each.
     static = StaticCache(config=config, max_cache_len=PROMPT_LENGTH + arguments.tokens)
     agreed = [compare(model, arguments.tokens, cache) for cache in (static, None)]
     if not all(agreed):

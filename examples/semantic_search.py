@@ -69,8 +69,7 @@ def main() -> None:
         expected, eager_time = timed(partial(stage, eager))
         found, fast_time = timed(partial(stage, fast))
         print(f"{name}: {eager_time * 1e3:.0f} ms eager, {fast_time * 1e3:.0f} ms graphed")
-        # Under capture, BERT keeps a mask that it would drop, and that changes last bits.
-        if not numpy.allclose(found, expected, atol=1e-5):
+        if not numpy.array_equal(found, expected):
             sys.exit("The wrapped model gave other embeddings than eager.")
 
     for question in arguments.questions:

@@ -120,7 +120,7 @@ def _subclass_of(cls: type) -> type:
     if subclass is None:
         # Hugging Face finds a model's settings by these names.
         names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-        namespace = {"__slots__": _SLOTS, "__doc__": cls.__doc__, **names}
+        namespace: dict[str, Any] = {"__slots__": _SLOTS, "__doc__": cls.__doc__, **names}
         own = {*vars(GraphedModule), *vars(Wrapper)}
         namespace |= {name: it for name, it in routed_methods(cls).items() if name not in own}
         metaclass: Any = type(cls)

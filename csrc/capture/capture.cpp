@@ -5,12 +5,10 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
-#include <array>
 #include <tuple>
 
 #include "../driver/handle.h"
 #include "../driver/kernel.h"
-#include "../passes/checks.h"
 #include "../trace/tracing.h"
 #include "constants.h"
 #include "delayed_free.h"
@@ -24,14 +22,6 @@
 #include "workspaces.h"
 
 namespace cudagraph_ext::detail {
-namespace {
-
-/// Torch warns of an empty graph, which is no fault here.
-struct Silence : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
-
-}  // namespace
 
 class Capture::State : public Probe {
  public:
@@ -238,12 +228,11 @@ class Capture::State : public Probe {
   std::string begin_read(Extent source, std::span<const OutsideStorage> written) override {
     const std::lock_guard lock(mutex_);
     if (source.bytes() == 0) return stops_.begin_read(), "";
-    const Stops::Progress now = progress();
-    const auto& done = tracer().trace().instructions;
-    const bool constant = now.rng_states.empty() && !done.empty() &&
-                          done.back().end_node == now.nodes &&
-                          is_constant(done, {source.begin, source.end});
-    return stops_.begin_read(now, source, written, constant);
+    return stops_.begin_read(progress(), source, written, tracer().trace().instructions);
+  }
+
+  bool feign_read(Extent source, const std::string& bytes) override {
+    return !settings_.may_leave() && stops_.feign_read(source, bytes);
   }
 
   void end_read() override { stops_.end_read(); }
@@ -328,16 +317,12 @@ class Capture::State : public Probe {
   }
 
   void end_torch_capture() {
-    Silence silence;
-    const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-    torch_graph_->capture_end();
+    torch_graph_->end_quietly();
     torch_ended_ = true;
   }
 
   void launch(const Recording& recording) {
-    cudaGraphExec_t exec = nullptr;
-    check(cudaGraphInstantiate(&exec, recording.graph, 0), "instantiate a graph");
-    launched_.reset(exec);
+    launched_ = instantiate_graph(recording.graph);
     settings_.pool->suspend();
     left_blocks_ = tracer().allocations().live();
     const auto turn = settings_.pool->take_turn(stream_);
@@ -346,7 +331,7 @@ class Capture::State : public Probe {
     copy_now(stream_, {words.data(), words.size()});
     settings_.before_launch();
     recording.side_streams.join(stream_);
-    check(cudaGraphLaunch(exec, stream_), "launch a graph");
+    check(cudaGraphLaunch(launched_.get(), stream_), "launch a graph");
     recording.side_streams.fork(stream_);
   }
 
@@ -362,11 +347,7 @@ class Capture::State : public Probe {
   /// it is given an empty one.
   void abandon() {
     const c10::cuda::CUDAStreamGuard guard(stream_);
-    cudaGraph_t graph = nullptr;
-    if (is_capturing(stream_) && cudaStreamEndCapture(stream_, &graph) == cudaSuccess) {
-      cudaGraphDestroy(graph);
-    }
-    cudaGetLastError();
+    drop_capture(stream_);
     if (torch_ended_) return;
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "abandon a capture");
     end_torch_capture();
@@ -415,13 +396,5 @@ bool Capture::has_stops() const { return !state_->stops().empty(); }
 bool Capture::left() const { return state_->phase() == State::Phase::Left; }
 Tracer& Capture::tracer() { return state_->tracer(); }
 const std::vector<uintptr_t>& Capture::left_blocks() const { return state_->left_blocks(); }
-
-bool blames_capture(std::string_view error) {
-  const std::string_view line = error.substr(0, error.find('\n'));
-  return std::ranges::any_of(
-      std::array{"stream is capturing", "graph capture", "stream capture", "capture mode",
-                 "previous error during capture", "uncaptured work", "the capturing graph"},
-      [&](const char* phrase) { return line.find(phrase) != std::string_view::npos; });
-}
 
 }  // namespace cudagraph_ext::detail

@@ -5,7 +5,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <string_view>
 #include <vector>
 
 #include "../trace/monitor.h"
@@ -74,8 +73,5 @@ class Capture {
   class State;
   std::unique_ptr<State> state_;
 };
-
-/// Whether an error's text is torch or CUDA objecting to a capture, as it would not in eager.
-bool blames_capture(std::string_view error);
 
 }  // namespace cudagraph_ext::detail

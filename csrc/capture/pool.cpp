@@ -10,6 +10,7 @@
 #include <map>
 #include <vector>
 
+#include "../driver/devices.h"
 #include "../policy/sizes.h"
 #include "../trace/allocations.h"
 #include "../trace/read.h"
@@ -152,10 +153,7 @@ size_t Pool::grow(size_t segment, size_t limit) {
   constexpr size_t kSmallSegment = size_t{2} << 20;
   const size_t bytes = spare_segment(bytes_, segment);
   if (segment <= kSmallSegment || bytes > limit) return 0;
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "read the device's free memory");
-  if (bytes > free / 2) return 0;
+  if (bytes > free_device_bytes() / 2) return 0;
   try {
     const Allocations::Unheard unheard;
     allocator::get()->allocate(bytes);

@@ -19,13 +19,17 @@ bool is_stored(const Copy& store, cudaStream_t stream) {
 }  // namespace
 
 std::string Stops::begin_read(const Progress& now, Extent source,
-                              std::span<const OutsideStorage> written, bool is_constant) {
+                              std::span<const OutsideStorage> written,
+                              std::span<const Instruction> done) {
+  const bool checks = !now.rng_states.empty() || done.empty() ||
+                      done.back().end_node != now.nodes ||
+                      !is_constant(done, {source.begin, source.end});
   on_caller_.emplace(caller_);
   turn_.emplace(*settings_.pool, caller_);
   const uint32_t read = reads_++;
   char* found = settings_.pool->mailbox() + read * Read::kMostBytes;
   const Copy to_host{pointer(source.begin), found, source.bytes()};
-  if (!is_constant) copy_now(now.stream, {&to_host, 1});
+  if (checks) copy_now(now.stream, {&to_host, 1});
 
   std::vector<Copy> backups;
   for (const Copy& backup : *settings_.backups) {
@@ -36,7 +40,7 @@ std::string Stops::begin_read(const Progress& now, Extent source,
   copy_now(caller_, {&to_host, 1});
   check(cudaStreamSynchronize(caller_), "read a value");
   std::string bytes(found, source.bytes());
-  if (!is_constant) {
+  if (checks) {
     checks_.push_back({read, now.nodes, found});
     stops_.push_back({Stop::Kind::Check, now.nodes + 1});
   }
@@ -47,9 +51,7 @@ void Stops::run(const Progress& now, std::span<const Copy> backups) {
   cudaGraph_t graph = nullptr;
   check(cudaGraphClone(&graph, now.graph), "clone the graph so far");
   const GraphHandle owner(graph);
-  cudaGraphExec_t exec = nullptr;
-  check(cudaGraphInstantiate(&exec, graph, 0), "instantiate the graph so far");
-  const ExecHandle executable(exec);
+  const ExecHandle executable = instantiate_graph(graph);
   c10::SmallVector<Copy, 4> words;
   append_positions(now.rng_states, words);
   take_back_positions(now.rng_states, {words.data(), words.size()});
@@ -60,10 +62,18 @@ void Stops::run(const Progress& now, std::span<const Copy> backups) {
   while (true) {
     copy_now(caller_, {words.data(), words.size()});
     settings_.before_launch();
-    check(cudaGraphLaunch(exec, caller_), "launch the graph so far");
+    check(cudaGraphLaunch(executable.get(), caller_), "launch the graph so far");
     if (std::ranges::all_of(words, [&](const Copy& it) { return is_stored(it, caller_); })) break;
     copy_now(caller_, undo_);
   }
+}
+
+bool Stops::feign_read(Extent source, const std::string& bytes) {
+  if (checks_.empty() || checks_.back().read + 1 != reads_) return false;
+  check(cudaMemcpyAsync(pointer(source.begin), bytes.data(), bytes.size(), cudaMemcpyDefault,
+                        caller_),
+        "set a value");
+  return true;
 }
 
 void Stops::end_read() {

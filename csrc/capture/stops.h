@@ -25,11 +25,15 @@ class Stops {
   Stops(const CaptureSettings& settings, c10::cuda::CUDAStream caller)
       : settings_(settings), caller_(caller) {}
 
-  /// As `Probe::begin_read`. It adds a node unless the value `is_constant`.
+  /// As `Probe::begin_read`. It adds a node, unless the instructions that are `done` make the value
+  /// a constant.
   std::string begin_read(const Progress& now, Extent source,
-                         std::span<const OutsideStorage> written, bool is_constant);
+                         std::span<const OutsideStorage> written,
+                         std::span<const Instruction> done);
   /// For a read that runs nothing.
   void begin_read() { on_caller_.emplace(caller_); }
+  /// As `Probe::feign_read`. A value with no check must stay true.
+  bool feign_read(Extent source, const std::string& bytes);
   void end_read();
   void add_call(const Progress& now);
 

@@ -55,4 +55,12 @@ size_t TorchGraph::generator_count() const {
 #endif
 }
 
+void TorchGraph::end_quietly() {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  capture_end();
+}
+
 }  // namespace cudagraph_ext::detail::compat

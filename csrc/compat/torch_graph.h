@@ -22,6 +22,9 @@ class TorchGraph : public at::cuda::CUDAGraph {
 
   TorchGraph() : CUDAGraph(true) {}
 
+  /// `capture_end`, without its warning of an empty graph.
+  void end_quietly();
+
   /// Where graphs share a generator's state, this lets a capture that has yet to begin draw from
   /// it.
   void register_generator(const at::Generator& generator);

@@ -35,4 +35,11 @@ std::pair<int, int> current_priority_range() {
 
 bool has_clusters(int device) { return device_attribute(cudaDevAttrClusterLaunch, device) != 0; }
 
+size_t free_device_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "read the device's free memory");
+  return free;
+}
+
 }  // namespace cudagraph_ext::detail

@@ -15,4 +15,7 @@ std::pair<int, int> current_priority_range();
 
 bool has_clusters(int device);
 
+/// Of the current device.
+size_t free_device_bytes();
+
 }  // namespace cudagraph_ext::detail

@@ -2,8 +2,11 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <memory>
 #include <type_traits>
+
+#include "error.h"
 
 namespace cudagraph_ext::detail {
 
@@ -22,5 +25,11 @@ using Handle = std::unique_ptr<std::remove_pointer_t<Raw>, Destroyer<Destroy>>;
 using GraphHandle = Handle<cudaGraph_t, cudaGraphDestroy>;
 using ExecHandle = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 using EventHandle = Handle<cudaEvent_t, cudaEventDestroy>;
+
+inline ExecHandle instantiate_graph(cudaGraph_t graph, uint64_t flags = 0) {
+  cudaGraphExec_t exec = nullptr;
+  check(cudaGraphInstantiateWithFlags(&exec, graph, flags), "instantiate it");
+  return ExecHandle(exec);
+}
 
 }  // namespace cudagraph_ext::detail

@@ -1,5 +1,7 @@
 #include "streams.h"
 
+#include <algorithm>
+#include <array>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -65,6 +67,22 @@ BorrowedStream::~BorrowedStream() {
   if (kept_) return;
   const std::lock_guard lock(idle().mutex);
   idle().by_device_and_priority[{device_, priority_}].push_back(stream_);
+}
+
+bool blames_capture(std::string_view error) {
+  const std::string_view line = error.substr(0, error.find('\n'));
+  return std::ranges::any_of(
+      std::array{"stream is capturing", "graph capture", "stream capture", "capture mode",
+                 "previous error during capture", "uncaptured work", "the capturing graph"},
+      [&](const char* phrase) { return line.find(phrase) != std::string_view::npos; });
+}
+
+void drop_capture(cudaStream_t stream) noexcept {
+  cudaGraph_t graph = nullptr;
+  if (is_capturing(stream) && cudaStreamEndCapture(stream, &graph) == cudaSuccess) {
+    cudaGraphDestroy(graph);
+  }
+  cudaGetLastError();
 }
 
 }  // namespace cudagraph_ext::detail

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <string_view>
+
 #include "handle.h"
 
 namespace cudagraph_ext::detail {
@@ -18,6 +20,12 @@ cudaStreamCaptureStatus capture_status(cudaStream_t stream) noexcept;
 inline bool is_capturing(cudaStream_t stream) noexcept {
   return capture_status(stream) != cudaStreamCaptureStatusNone;
 }
+
+/// Ends a stream's capture, if it is in one, and throws the graph away.
+void drop_capture(cudaStream_t stream) noexcept;
+
+/// Whether an error's text is torch or CUDA objecting to a capture, as it would not in eager.
+bool blames_capture(std::string_view error);
 
 /// Whether work on `stream` is confined to a part of the GPU, as a green context's is.
 bool is_green(cudaStream_t stream);

@@ -14,10 +14,7 @@ void Executable::Disposer::operator()(Executable* executable) const noexcept {
 Executable::Executable(std::shared_ptr<Lowered> lowered, std::shared_ptr<Pool> pool)
     : pool_(std::move(pool)), first_(std::move(lowered)), latest_(first_) {
   for (const Stage& stage : first_->stages) {
-    cudaGraphExec_t exec = nullptr;
-    check(cudaGraphInstantiateWithFlags(&exec, stage.graph, first_->instantiation_flags),
-          "instantiate it");
-    execs_.emplace_back(exec);
+    execs_.push_back(instantiate_graph(stage.graph, first_->instantiation_flags));
   }
 }
 

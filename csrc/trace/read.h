@@ -27,7 +27,7 @@ struct Read {
   [[nodiscard]] bool is_exact_float() const { return is_floating() && !range; }
 
   [[nodiscard]] bool accepts(std::string_view found) const {
-    if (!range || found.size() != bytes.size()) return found == bytes;
+    if (!range) return found == bytes;
     const std::optional<double> value = number_in(found);
     return value && range->first <= *value && *value <= range->second;
   }

@@ -45,6 +45,9 @@ class Probe {
   /// stream is one on which an operator can read them too. Nothing is left of that run after it.
   /// With an empty `source` nothing runs, and the operator will read what happens to be there.
   virtual std::string begin_read(Extent source, std::span<const OutsideStorage> written) = 0;
+  /// Unless the capture can be left: puts these bytes in `source`, which is the call's own, so that
+  /// the call goes on as it is known to. Returns whether it has.
+  virtual bool feign_read(Extent source, const std::string& bytes) = 0;
   virtual void end_read() = 0;
   /// What comes next cannot be captured.
   virtual void on_objection() = 0;

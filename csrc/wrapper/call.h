@@ -64,6 +64,13 @@ class Watch {
 /// The way into a result: at each level, which of how many items.
 using ResultPlace = std::vector<std::pair<size_t, size_t>>;
 
+/// What activation checkpoints keep in a tape.
+struct SavedCheckpoints {
+  Tensors rng_states;  ///< Of the GPU's generator.
+  /// Drops what a backward pass has recomputed and not used, which otherwise goes with the tape.
+  std::function<void()> forget_pass;
+};
+
 /// A monitor that also notes what a replay would skip.
 class EffectMonitor : public Monitor {
  public:
@@ -72,8 +79,9 @@ class EffectMonitor : public Monitor {
 
   /// Called in place of a function that replays call for real. Without it, the function just runs.
   std::function<void(Invocation&)> on_call_step;
-  /// Called before a read whose value goes nowhere but to this place in the result.
-  std::function<void(const at::Tensor&, ResultPlace)> on_returned_read;
+  /// Called before a read whose value goes nowhere but to this place in the result, or without one
+  /// into a call step's arguments. Returns whether the read is to have no check.
+  std::function<bool(const at::Tensor&, std::optional<ResultPlace>)> on_passed_read;
 
   /// Stops following once the call has returned. It may still object.
   virtual void finish() {}
@@ -96,8 +104,7 @@ class EffectMonitor : public Monitor {
   [[nodiscard]] virtual bool exposed_memory() const { return is_native(); }
   /// Whether the call left a tape that reruns the user's code, as checkpointing does.
   [[nodiscard]] virtual bool recomputes() const { return false; }
-  /// The states of the GPU's generator that it has saved for that.
-  [[nodiscard]] virtual Tensors saved_rng_states() const { return {}; }
+  [[nodiscard]] virtual SavedCheckpoints checkpoints() const { return {}; }
 };
 
 /// A result with its tensors taken out. Only the frontend that made it looks inside.
@@ -200,7 +207,7 @@ class Call {
   /// The same for any result, as far as they can be found.
   virtual Tensors peek_result() = 0;
 
-  // A frontend needs these two if its monitors tell of call steps and returned reads.
+  // A frontend needs these two if its monitors tell of call steps and passed reads.
   /// Runs what an `Invocation` was taken apart into, and answers as its `result`.
   virtual Result invoke(const ResultShape& /*function*/, at::TensorList /*tensors*/) { return {}; }
   /// Has the number at this place of the result be read from `tensor` whenever the result is put

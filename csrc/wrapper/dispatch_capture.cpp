@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "../driver/devices.h"
 #include "../exec/self_check.h"
 #include "../policy/sizes.h"
 #include "dispatch.h"
@@ -209,12 +210,8 @@ std::optional<Dispatch::Memory> Dispatch::find_memory(const Observation& seen) {
     cache_.make_room(*entry_, dropped_);
     return std::nullopt;
   }
-  if (growth > 0) {
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "read the device's free memory");
-    if (must_empty_cache(growth, static_cast<int64_t>(free)))
-      c10::cuda::CUDACachingAllocator::emptyCache();
+  if (growth > 0 && must_empty_cache(growth, static_cast<int64_t>(free_device_bytes()))) {
+    c10::cuda::CUDACachingAllocator::emptyCache();
   }
   settings.module = cache_.module;
   settings.is_segment = cache_.segment;
@@ -278,7 +275,10 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
     entry_->needs_observation = true;  // Until it has ended well.
   }
   Call& call = padding_ != nullptr ? padded_call() : call_;
-  CaptureOutcome outcome = record(call, *seen, *context_, *std::move(turn), memory->settings);
+  Onlookers onlookers(call_.frontend);
+  RecorderSettings settings = memory->settings;
+  if (call_.has_stores) settings.onlookers = &onlookers;
+  CaptureOutcome outcome = record(call, *seen, *context_, *std::move(turn), std::move(settings));
   if (const auto* eager = std::get_if<RanEagerly>(&outcome)) {
     if (eager->on_other_path) {
       forget(seen, std::nullopt, memory->has_lost_shared_pool());

@@ -102,6 +102,7 @@ void Recorder::begin(CaptureTurn turn) {
   settings.reaches_leaves = !backward_;
   call_.frontend.unlocked([&] { capture_.emplace(std::move(turn), settings, monitor_.get()); });
   monitor_->on_objection = [this](Reason reason) { tracer().object(std::move(reason)); };
+  if (settings_.onlookers != nullptr) settings_.onlookers->hold_back(tracer().share());
   tracer().on_backward_node = settings_.on_backward_node;
   if (backward_) tracer().trace().modules = *settings_.forward_modules;
   for (const at::Tensor& tensor : watched) {

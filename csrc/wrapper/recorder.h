@@ -11,6 +11,7 @@
 #include "captured_call.h"
 #include "context.h"
 #include "observation.h"
+#include "steps/onlookers.h"
 
 namespace cudagraph_ext::detail {
 
@@ -22,6 +23,7 @@ struct RecorderSettings {
   size_t spare_bytes = 0;          ///< As in `CaptureSettings`.
   bool overlap_later = false;      ///< As in `LaunchPlan`.
   std::vector<uint64_t> patterns;  ///< Those of the family, for a presumed observation.
+  Onlookers* onlookers = nullptr;  ///< For a call with stores.
   bool is_segment = false;
   bool lends = false;  ///< Only in a pool that no other call uses.
   /// For a backward pass: the forward's stream, modules and activations.
@@ -37,7 +39,7 @@ struct Recorded {
   std::optional<Tape> tape;
   ModulesBySequence modules;
   Births births;
-  Tensors saved_rng_states;
+  SavedCheckpoints checkpoints;
   uint64_t pattern = 0;
   size_t peak_bytes = 0;
   bool ran_code = true;

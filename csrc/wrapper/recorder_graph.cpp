@@ -100,7 +100,7 @@ void Recorder::plan() {
     out_.tape.emplace(tensors, std::move(differentiable), staged_, tracer().footprint().outside(),
                       first_sequence_number_, tracer().trace().casts);
     if (monitor_->recomputes()) out_.tape->expect_users_code();
-    out_.saved_rng_states = monitor_->saved_rng_states();
+    out_.checkpoints = monitor_->checkpoints();
   }
   captured->result_count = result_count;
   if (!steps.empty()) captured->watch = seen_.watch;

@@ -15,6 +15,7 @@ struct DispatchingProbe : Probe {
   void on_stream_change() override {}
   [[nodiscard]] bool is_hidden() const override { return false; }
   std::string begin_read(Extent, std::span<const OutsideStorage>) override { return {}; }
+  bool feign_read(Extent, const std::string&) override { return false; }
   void end_read() override {}
   void on_objection() override {}
   std::optional<uint32_t> node_count(std::optional<uint32_t>) override { return std::nullopt; }

@@ -201,3 +201,29 @@ def test_generate_replays_each_length_whole_once_it_has_been_seen(make):
             return results, generated(fast, tokens(), do_sample=True)
 
     compare(program)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_adapters_with_checkpointing_are_replayed_in_both_passes(padded):
+    peft = pytest.importorskip("peft")
+
+    @torch.enable_grad()
+    def program(wrap):
+        model = peft.get_peft_model(tiny_llama(), peft.LoraConfig(lora_dropout=0.1)).train()
+        model.gradient_checkpointing_enable()
+        fast, mask = wrap(model), torch.ones(2, 8, device=DEVICE)
+        mask[0, 6:] = not padded
+        adapters = [it for it in model.parameters() if it.requires_grad]
+        optimizer = torch.optim.AdamW(adapters)
+        for ids in [tokens() for _ in range(SEGMENT_CALLS)]:
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = fast(input_ids=ids, attention_mask=mask, labels=ids).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [it.detach() for it in adapters]
+
+    wrap = compare(program)
+    if wrap.graphing:
+        counts = [graph.statistics().execution_count for graph in cg.graphs(wrap.wrappers[0])]
+        assert len(counts) == 2 and min(counts) > SEGMENT_CALLS / 2

@@ -13,7 +13,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 _OPERATORS = {
@@ -32,6 +32,9 @@ _NOT_IN_DIVISOR = (operator.truediv, operator.floordiv)
 _FUNCTIONS = (min, max, int, float, math.ceil, math.floor, math.isnan, math.isinf, math.isfinite)
 _WITHOUT_EFFECT = ("PUSH_NULL", "PRECALL", "NOP", "RESUME", "EXTENDED_ARG")
 _SEES_LOCALS = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
+_PLAIN_LOOKUPS = [
+    inspect.getattr_static(it, "__getattribute__") for it in (object, ModuleType, SimpleNamespace)
+]
 _LARGEST_WHOLE = 2**53 - 1
 _UNKNOWN: Any = object()
 
@@ -92,7 +95,7 @@ class _Run:
             found = self.frame.f_globals.get(step.argval, vars(builtins).get(step.argval))
             self.stack.append(_UNKNOWN if step.argval in self.assigned else found)
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            self.stack.append(self.attribute(*self.pop(1), step.argval))
+            self.stack.append(self.attribute(self.pop(1)[0], step.argval))
         elif name in ("BINARY_OP", "COMPARE_OP", "BINARY_SUBSCR"):
             symbol = step.argrepr.removeprefix("bool(").removesuffix(")")
             self.apply(_OPERATORS.get(symbol), self.pop(2))
@@ -115,10 +118,7 @@ class _Run:
         self.use([owner])
         if owner is _UNKNOWN or isinstance(owner, Use) or name in self.assigned:
             return _UNKNOWN
-        if (
-            type(owner) is not ModuleType
-            and type(owner).__getattribute__ is not object.__getattribute__
-        ):
+        if inspect.getattr_static(type(owner), "__getattribute__") not in _PLAIN_LOOKUPS:
             return _UNKNOWN
         found = inspect.getattr_static(owner, name, _UNKNOWN)
         return _UNKNOWN if hasattr(type(found), "__get__") else found

@@ -129,7 +129,7 @@ class Walk:
         if type(value) not in COMPARED_TYPES:
             self._open[self.way if way is None else way].append(Visit(value, path, wide))
 
-    def watched_item(self, holder: dict[Any, Any], key: object) -> Any:
+    def watched_item(self, holder: dict[Any, Any], key: str) -> Any:
         return None if key in self.unwatched.get(id(holder), ()) else dict.get(holder, key)
 
     def reach_all(self, values: Iterable[Any], path: Path, wide: bool = False) -> None:

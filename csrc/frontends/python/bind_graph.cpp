@@ -2,7 +2,7 @@
 
 #include <pybind11/stl.h>
 
-#include "../../capture/capture.h"
+#include "../../driver/streams.h"
 #include "../../exec/overlap.h"
 #include "../../exec/survey.h"
 #include "../../graph/catalog.h"

@@ -21,6 +21,7 @@ Role role_in_torch(std::string_view file, std::string_view name) {
     return Role::TorchGraph;
   if (file == "utils/checkpoint.py" && is_one_of(name, {"checkpoint", "recompute_fn"}))
     return Role::Checkpoint;
+  if (file == "utils/checkpoint.py" && name == "__init__") return Role::BuildsInCheckpoint;
   if (file == "cuda/random.py" && name == "get_rng_state") return Role::SavesRngState;
   if (file == "_dynamo/eval_frame.py" && name == "compile_wrapper") return Role::CompiledCall;
   if (file == "_dynamo/convert_frame.py")

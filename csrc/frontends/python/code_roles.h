@@ -15,6 +15,7 @@ enum class Role : uint8_t {
   ModuleCall,
   OptimizerStep,
   Checkpoint,
+  BuildsInCheckpoint,  ///< A constructor, which may be that of a checkpoint's frame.
   SavesRngState,
   CompiledCall,
   Compiler,

@@ -7,7 +7,7 @@
 
 #include "../../trace/tracer.h"
 #include "../../wrapper/skipping.h"
-#include "guards/python_watch.h"
+#include "python_call.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -132,6 +132,21 @@ void PythonMonitor::finish() {
   if (!verdict[1].is_none()) object(to_reason(verdict[1]));
 }
 
+SavedCheckpoints PythonMonitor::checkpoints() const {
+  struct Frames : Held {
+    explicit Frames(py::object references) : references(std::move(references)) {}
+    int traverse(visitproc visit, void* arg) const override { return visit(references.ptr(), arg); }
+    py::object references;
+  };
+  const py::gil_scoped_acquire gil;
+  if (found_->checkpoints.empty()) return {saved_rng_states_, nullptr};
+  static const py::handle forget = package_name("_checkpoints", "forget_pass");
+  return {saved_rng_states_, [frames = Held::make<Frames>(call_->held(), found_->checkpoints)] {
+            const py::gil_scoped_acquire gil;
+            forget(frames->references);
+          }};
+}
+
 std::string PythonMonitor::module() {
   const std::lock_guard lock(mutex_);
   return scopes_.empty() ? prefix_ : scopes_.back().module;
@@ -230,6 +245,10 @@ void PythonMonitor::on_call(PyFrameObject* frame) {
       break;
     case Role::Checkpoint:
       checkpointing_ = true;
+      break;
+    case Role::BuildsInCheckpoint:
+      if (local_of(frame, "recompute_fn"))
+        found_->checkpoints.append(py::weakref(local_of(frame, "self")));
       break;
     case Role::CompiledCall:
       compiled_ = true;

@@ -51,7 +51,7 @@ class PythonMonitor : public EffectMonitor {
   [[nodiscard]] bool specializes() const override { return compiled_ || scripted_; }
   [[nodiscard]] bool exposed_memory() const override { return exposed_memory_; }
   [[nodiscard]] bool recomputes() const override { return checkpointing_; }
-  [[nodiscard]] Tensors saved_rng_states() const override { return saved_rng_states_; }
+  [[nodiscard]] SavedCheckpoints checkpoints() const override;
 
   /// Calls a function with its arguments and keywords, as a call step if this thread is followed.
   static py::object call_step(const py::tuple& values);
@@ -96,6 +96,8 @@ class PythonMonitor : public EffectMonitor {
     py::object frames;        ///< The module `_guards.frames`.
     py::object ranges;        ///< And `_guards.ranges`.
     py::object uses_of_read;  ///< Its `Uses`, during a call of `item`.
+    py::list passed_reads;    ///< As for `frames.with_reads`.
+    py::list checkpoints;     ///< Weak references to their frames.
     py::capsule self;
     py::list code;
     py::list wide_types;

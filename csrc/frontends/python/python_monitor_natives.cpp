@@ -230,6 +230,10 @@ void PythonMonitor::judge_event(const NativeCall& call, const KnownNative& nativ
 }
 
 std::optional<Reason> PythonMonitor::closing_objection() const {
+  if (!found_->passed_reads.empty()) {
+    return because("reads a value from the GPU (aten::item)",
+                   "Read it in a function under cg.eager.");
+  }
   for (const auto& [event, _] : found_->events) {
     if (Py_REFCNT(event) == 1) continue;
     Reason reason = objection_to(NativeRole::RecordsEvent, "");

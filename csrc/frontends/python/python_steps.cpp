@@ -1,4 +1,4 @@
-// The call steps and returned reads of a Python call.
+// The call steps and passed reads of a Python call.
 
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
@@ -19,6 +19,8 @@ namespace {
 py::object apply_values(const py::tuple& values) {
   return owned(PyObject_Call(values[0].ptr(), values[1].ptr(), values[2].ptr()));
 }
+
+py::handle present_frame() { return reinterpret_cast<PyObject*>(PyEval_GetFrame()); }
 
 Result take_step_result(const std::shared_ptr<Held::Set>& held, py::handle returned) {
   const auto shape = Held::make<Outline>(held);
@@ -42,7 +44,11 @@ Result take_step_result(const std::shared_ptr<Held::Set>& held, py::handle retur
 
 class PythonMonitor::Step final : public Invocation {
  public:
-  Step(PythonMonitor& monitor, py::tuple values) : monitor_(monitor), values_(std::move(values)) {}
+  Step(PythonMonitor& monitor, py::tuple values)
+      : monitor_(monitor),
+        given_(std::move(values)),
+        values_(monitor.found_->frames.attr("with_reads")(present_frame(), given_,
+                                                          monitor.found_->passed_reads)) {}
 
   Result take_apart(Watch& watch) override {
     if (monitor_.ask_frames("catches_errors").cast<bool>()) {
@@ -62,7 +68,7 @@ class PythonMonitor::Step final : public Invocation {
     return {shape, std::move(tensors)};
   }
 
-  void run() override { returned = apply_values(values_); }
+  void run() override { returned = apply_values(given_); }
   Result result() override { return take_step_result(monitor_.call_->held(), returned); }
   void set_result(const ResultShape& shape, at::TensorList tensors) override {
     returned = static_cast<const Outline&>(shape).build(tensors, {})[0];
@@ -72,7 +78,8 @@ class PythonMonitor::Step final : public Invocation {
 
  private:
   PythonMonitor& monitor_;
-  py::tuple values_;
+  py::tuple given_;
+  py::tuple values_;  ///< With the tensors from which numbers among them were read.
 };
 
 bool PythonMonitor::is_at_top() const {
@@ -81,10 +88,8 @@ bool PythonMonitor::is_at_top() const {
 }
 
 py::object PythonMonitor::ask_frames(const char* question) const {
-  const auto frame = [](PyFrameObject* it) {
-    return it == nullptr ? py::none() : borrowed(reinterpret_cast<PyObject*>(it));
-  };
-  return found_->frames.attr(question)(frame(PyEval_GetFrame()), frame(base_));
+  const py::handle base = base_ == nullptr ? Py_None : reinterpret_cast<PyObject*>(base_);
+  return found_->frames.attr(question)(present_frame(), base);
 }
 
 py::object PythonMonitor::call_step(const py::tuple& values) {
@@ -98,7 +103,7 @@ py::object PythonMonitor::call_step(const py::tuple& values) {
 }
 
 void PythonMonitor::note_read(PyObject* subject) {
-  if (!on_returned_read || !is_at_top() || subject == nullptr || !THPVariable_CheckExact(subject) ||
+  if (!on_passed_read || !is_at_top() || subject == nullptr || !THPVariable_CheckExact(subject) ||
       std::ranges::count(scopes_, Role::CompiledCall, &Scope::role) > 0) {
     return;
   }
@@ -107,9 +112,19 @@ void PythonMonitor::note_read(PyObject* subject) {
   in_step_ = true;
   const auto end = c10::make_scope_exit([&] { in_step_ = false; });
   const py::object place = ask_frames("place_in_result");
-  if (!place.is_none()) return on_returned_read(tensor, place.cast<ResultPlace>());
-  const py::object uses = found_->ranges.attr("uses_of_call")(
-      py::handle(reinterpret_cast<PyObject*>(PyEval_GetFrame())));
+  if (!place.is_none()) {
+    on_passed_read(tensor, place.cast<ResultPlace>());
+    return;
+  }
+  const py::object argument = found_->frames.attr("argument_of_step")(present_frame());
+  if (!argument.is_none()) {
+    at::Tensor value;
+    unlocked([&] { value = tensor.detach().clone(); });
+    if (!on_passed_read(tensor, std::nullopt)) return;
+    found_->passed_reads.append(py::make_tuple(argument, owned(THPVariable_Wrap(value))));
+    return;
+  }
+  const py::object uses = found_->ranges.attr("uses_of_call")(present_frame());
   if (!uses.is_none()) found_->uses_of_read = uses;
 }
 

@@ -16,8 +16,10 @@ Position& position_in(const at::Tensor& state) {
 
 }  // namespace
 
-Checkpoints::Checkpoints(Tensors states, const RngStates& drawn, c10::DeviceIndex device)
-    : states_(std::move(states)), generator_(at::cuda::detail::getDefaultCUDAGenerator(device)) {
+Checkpoints::Checkpoints(SavedCheckpoints saved, const RngStates& drawn, c10::DeviceIndex device)
+    : states_(std::move(saved.rng_states)),
+      forget_pass_(std::move(saved.forget_pass)),
+      generator_(at::cuda::detail::getDefaultCUDAGenerator(device)) {
   if (std::ranges::any_of(states_, [](auto& it) { return it.nbytes() != sizeof(Position); })) {
     throw GraphError("this torch saves a generator's state in a way that is not known");
   }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "../../capture/random/rng_state.h"
-#include "../../compat/tensors.h"
+#include "../call.h"
 
 namespace cudagraph_ext::detail {
 
@@ -12,9 +12,12 @@ namespace cudagraph_ext::detail {
 /// pass's numbers again. They were saved in a capture, and so count from the start of its graph.
 class Checkpoints {
  public:
-  Checkpoints(Tensors states, const RngStates& drawn, c10::DeviceIndex device);
+  Checkpoints(SavedCheckpoints saved, const RngStates& drawn, c10::DeviceIndex device);
 
   [[nodiscard]] const at::Generator& generator() const { return generator_; }
+  void forget_pass() const {
+    if (forget_pass_) forget_pass_();
+  }
 
   /// While it lives, a backward pass of one kind draws as the forward call at `positions` did.
   class Scope {
@@ -34,6 +37,7 @@ class Checkpoints {
 
  private:
   Tensors states_;
+  std::function<void()> forget_pass_;
   at::Generator generator_;
   std::optional<size_t> index_;  ///< Among the generators that the forward graph draws from.
 };

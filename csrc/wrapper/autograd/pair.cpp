@@ -77,6 +77,7 @@ class Pair::BackwardCall : public Call {
       if (gradients_[i].defined()) all[i] = tensors[next++];
     }
     result = pair_.tape_->run(all, routes_, forward_.stamps);
+    pair_.checkpoints_.forget_pass();
   }
 
   [[nodiscard]] Checkpoints::Scope checkpoints(Pass pass) const {
@@ -106,7 +107,7 @@ Pair::Pair(Recorded recorded, RecorderSettings settings, std::shared_ptr<Observa
            std::shared_ptr<Lease> lease)
     : captured_(std::move(recorded.captured)),
       tape_(std::move(recorded.tape)),
-      checkpoints_(std::move(recorded.saved_rng_states), captured_->recording().rng_states,
+      checkpoints_(std::move(recorded.checkpoints), captured_->recording().rng_states,
                    settings.pool->device()),
       births_(std::move(recorded.births)),
       activations_(births_),

@@ -52,10 +52,11 @@ StepObserver::StepObserver(Call& call, Watch& watch, Tracer& tracer, EffectMonit
       grad_mode_(c10::GradMode::is_enabled()),
       stream_(current_stream(call)) {
   monitor.on_call_step = [this](Invocation& invocation) { on_call_step(invocation); };
-  monitor.on_returned_read = [this](const at::Tensor&, const ResultPlace&) {
-    ++steps_.returned_reads;
+  monitor.on_passed_read = [this](const at::Tensor&, const std::optional<ResultPlace>&) {
+    ++steps_.passed_reads;
     tracer_.checks.reset();
     tracer_.pass_over_read();
+    return true;
   };
 }
 

@@ -26,10 +26,10 @@ struct CallStep {
 /// What a capture of a call leaves out, and so must know of beforehand.
 struct Steps {
   std::vector<CallStep> calls;
-  size_t returned_reads = 0;
-  bool resumes = false;  ///< There is work for a graph after a call step.
+  size_t passed_reads = 0;  ///< Those that go straight into the result or a call step.
+  bool resumes = false;     ///< There is work for a graph after a call step.
 
-  [[nodiscard]] bool empty() const { return calls.empty() && returned_reads == 0; }
+  [[nodiscard]] bool empty() const { return calls.empty() && passed_reads == 0; }
 };
 
 Reason step_reason(const std::string& cause);

@@ -8,8 +8,8 @@ StepRecorder::StepRecorder(Call& call, const Steps& seen, Watch& watch, Capture&
                            EffectMonitor& monitor, Gradients& gradients)
     : call_(call), seen_(seen), watch_(watch), capture_(capture), gradients_(gradients) {
   monitor.on_call_step = [this](Invocation& invocation) { on_call_step(invocation); };
-  monitor.on_returned_read = [this](const at::Tensor& tensor, ResultPlace place) {
-    on_returned_read(tensor, std::move(place));
+  monitor.on_passed_read = [this](const at::Tensor& tensor, std::optional<ResultPlace> place) {
+    return on_passed_read(tensor, std::move(place));
   };
 }
 
@@ -50,14 +50,17 @@ void StepRecorder::leave_out(Invocation& invocation) {
   invocation.set_result(*step.seen.result, results);
 }
 
-void StepRecorder::on_returned_read(const at::Tensor& tensor, ResultPlace place) {
+bool StepRecorder::on_passed_read(const at::Tensor& tensor, std::optional<ResultPlace> place) {
   Tracer& tracer = capture_.tracer();
-  if (tracer.trace().objection || reads_.size() == seen_.returned_reads) return;
-  const Tracer::Pause pause(tracer);
-  reads_.push_back({tensor.requires_grad() ? tensor.detach() : tensor, std::move(place),
-                    tracer.trace().instructions.size(), steps_.size()});
+  if (tracer.trace().objection || passed_reads_ == seen_.passed_reads) return false;
+  ++passed_reads_;
   tracer.checks.reset();
   tracer.pass_over_read();
+  if (!place) return true;
+  const Tracer::Pause pause(tracer);
+  reads_.push_back({tensor.requires_grad() ? tensor.detach() : tensor, *std::move(place),
+                    tracer.trace().instructions.size(), steps_.size()});
+  return true;
 }
 
 void StepRecorder::finish() {
@@ -76,7 +79,7 @@ void StepRecorder::finish() {
     }
     call_.return_read(read.place, read.tensor);
   }
-  for (ReturnedRead& read : reads_) read.tensor.reset();
+  reads_.clear();
 }
 
 std::vector<CapturedStep> StepRecorder::take_steps(Tensors& outputs) {

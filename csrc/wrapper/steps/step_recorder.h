@@ -16,14 +16,14 @@ struct CapturedStep {
   std::vector<void*> returned{};  ///< Where the graph expects its result.
 };
 
-/// Stands in for a call's steps while it is captured. No function runs and no returned value is
+/// Stands in for a call's steps while it is captured. No function runs and no passed value is
 /// read, so from the first of them on the capture cannot be left.
 class StepRecorder {
  public:
   StepRecorder(Call& call, const Steps& seen, Watch& watch, Capture& capture,
                EffectMonitor& monitor, Gradients& gradients);
 
-  [[nodiscard]] bool has_left_out_any() const { return !steps_.empty() || !reads_.empty(); }
+  [[nodiscard]] bool has_left_out_any() const { return !steps_.empty() || passed_reads_ > 0; }
   /// Once the call has returned: puts the returned reads into its result. Throws Refusal.
   void finish();
   /// Appends what the functions are given to the graph's `outputs`, and lets go of that.
@@ -39,7 +39,7 @@ class StepRecorder {
 
   void on_call_step(Invocation& invocation);
   void leave_out(Invocation& invocation);
-  void on_returned_read(const at::Tensor& tensor, ResultPlace place);
+  bool on_passed_read(const at::Tensor& tensor, std::optional<ResultPlace> place);
 
   Call& call_;
   const Steps& seen_;
@@ -48,6 +48,7 @@ class StepRecorder {
   Gradients& gradients_;
   std::vector<CapturedStep> steps_;
   Tensors given_;
+  size_t passed_reads_ = 0;
   std::vector<ReturnedRead> reads_;
 };
 

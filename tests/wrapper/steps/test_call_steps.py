@@ -63,6 +63,48 @@ def test_a_logger_gets_this_calls_values_once_and_may_keep_them(no_grad):
     compare(program, at_least=6)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="its calls are not followed")
+def test_numbers_that_are_read_for_a_logger_are_this_calls():
+    class Logger:
+        def __init__(self):
+            self.lines = []
+
+        @cg.eager
+        def write(self, *values, **named):
+            self.lines.append((values, named))
+
+    def program(wrap):
+        model, logger = mlp(), Logger()
+        train = whole_step(model, torch.optim.Adam(model.parameters()))
+
+        def step(x):
+            logger.write(x.max().item(), x.argmax().item(), x.mul_(2), name="input")
+            loss = train(x)
+            logger.write({"loss": loss.item()}, first=x.min().item(), last=loss.exp().item())
+
+        fast = wrap(step)
+        return [fast(x) for x in batches(STEPS)], logger.lines
+
+    compare(program, at_least=STEPS - 4)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="its calls are not followed")
+def test_a_read_has_a_place_among_the_arguments_only_of_a_call_that_was_a_step():
+    found = []
+
+    def read():
+        argument = frames.argument_of_step(sys._getframe(1))
+        found.append(argument and (argument.key, argument.place))
+        return 1
+
+    def step(*args, **kwargs):
+        frames.with_reads(sys._getframe(), (step, args, kwargs), [])
+
+    for _ in range(2):
+        step(read(), [0, read()], read() + 1, max(read(), 1), a=read(), b=read())
+    assert found == [None] * 6 + [(-4, []), (-3, [(1, 2)]), None, None, ("a", []), ("b", [])]
+
+
 def test_the_graph_goes_on_with_what_the_function_returns_changes_and_draws(no_grad):
     def program(wrap):
         model, steps = TwoBlocks(), iter(range(100))

@@ -227,13 +227,18 @@ def test_a_checkpoint_before_a_rare_branch_draws_the_same_numbers_twice(odd):
     def program(wrap):
         model = nn.Sequential(mlp(), nn.Dropout(0.5), mlp())
 
+        errors = []
+
         def step(x):
             model.zero_grad()
             loss = checkpoint(model, x, use_reentrant=False).square().mean()
-            (loss if x[0, 0] > 0 else loss * 2).backward()
+            try:
+                (loss if x[0, 0] > 0 else loss * 2).backward()
+            except RuntimeError as error:
+                errors.append(error)
 
         fast = wrap(step)
-        return [(fast(x), gradients(model)) for x in signed("+" * odd + "-" + "+" * 8)]
+        return [(fast(x), gradients(model)) for x in signed("+" * odd + "-" + "+" * 8)], errors
 
     compare(program, replayed="somehow")
 

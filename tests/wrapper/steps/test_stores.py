@@ -1,6 +1,7 @@
 """Calls that replace state of their own, or change their arguments."""
 
 import collections
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -267,6 +268,33 @@ def test_threads_count_each_call_once():
         return results, 760 < model.ticks <= 816  # Eager's own addition may lose a few.
 
     compare(program, at_least=90)
+
+
+def test_another_thread_sees_only_values_that_were_stored():
+    def act(model, x):
+        model.average = x[0] * 0 + 7
+        for _ in range(100):
+            x = model.block(x)
+        return x
+
+    def program(wrap):
+        model, done = Streaming(act), threading.Event()
+        model(randn(4, WIDTH))
+
+        def watch():
+            seen = set()
+            while not done.wait(1e-4):
+                seen.update(model.average.tolist())
+            return seen
+
+        fast, inputs = wrap(model), batches(STEPS)
+        with ThreadPoolExecutor(1) as pool:
+            seen = pool.submit(watch)
+            results = [fast(x) for x in inputs]
+            done.set()
+        return results, seen.result()
+
+    compare(program, replayed="somehow")
 
 
 def test_a_method_that_does_not_go_through_forward_is_replayed(no_grad):
