@@ -35,6 +35,22 @@ def apply(target: Any, items: list[Any] | None, new: dict[str, Any], deleted: li
     set_attributes(target, new)
 
 
+def contents_of(containers: dict[int, Any]) -> list[tuple[Any, list[Any]]]:
+    """What `still_hold` needs."""
+    return [(it, _contents(it)) for it in containers.values()]
+
+
+def still_hold(contents: list[tuple[Any, list[Any]]]) -> bool:
+    """Whether no container has changed since."""
+    pairs = ((before, _contents(it)) for it, before in contents)
+    return all(len(old) == len(new) and all(map(operator.is_, old, new)) for old, new in pairs)
+
+
+def _contents(container: Any) -> list[Any]:
+    items, attributes = take_apart(container) or ([], {})
+    return [*items, *attributes.values()]
+
+
 def put_back(copies: list[Copy], result: object) -> object:
     """Give each original what was done to its copy, and every place in which that was kept.
 
@@ -84,8 +100,19 @@ class _Originals:
             holder.cell_contents = self.of(holder.cell_contents)
         elif isinstance(holder, set):
             holder.symmetric_difference_update(holder ^ set(map(self.of, holder)))
+        elif (owner := _class_of(holder)) is not None:  # Python keeps a cache of its attributes.
+            for name, value in list(holder.items()):
+                if self.of(value) is not value:
+                    type.__setattr__(owner, name, self.of(value))
         elif change := _compare(holder, holder, lambda it, _: self.of(it) is it):
             self.apply(holder, *change)
+
+
+def _class_of(holder: Any) -> Any:
+    """The class whose own dict this is, or `None`."""
+    if type(holder) is not dict or "__module__" not in holder:
+        return None
+    return next((it for it in gc.get_referrers(holder) if isinstance(it, type)), None)
 
 
 def _compare(original: Any, copy: Any, is_same: Callable[[Any, Any], bool]) -> Change | None:

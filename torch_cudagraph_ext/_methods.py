@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,9 @@ from torch.nn import Module
 from ._wrapper import callee_for
 
 Routes = dict[object, Callable[..., Any] | None]
-"""For each method: its way through the engine, or `None` if it calls the wrapper itself."""
+"""For each method: its way through the engine, or `None` if it may call the wrapper itself."""
+
+_LAZY = (Iterator, AsyncIterator, Awaitable)
 
 
 class _Inside(threading.local):
@@ -41,7 +43,7 @@ def _route(cls: type, name: str, first: Callable[..., Any]) -> Callable[..., Any
     @functools.wraps(first)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(cls, name)
-        if is_dynamo_compiling() or _inside.depth > 0:
+        if is_dynamo_compiling() or _inside.depth > 0 or self._is_redirected():
             return function(self, *args, **kwargs)
         counts = any(isinstance(it, Tensor) and it.is_cuda for it in (*args, *kwargs.values()))
         if counts and (callee := self._cg_methods.get(function)):
@@ -54,7 +56,8 @@ def _route(cls: type, name: str, first: Callable[..., Any]) -> Callable[..., Any
             _inside.depth -= 1
         if counts and function not in self._cg_methods:
             callee = callee_for(engine, types.MethodType(function, module), module, hooks=False)
-            self._cg_methods[function] = callee if engine.calls == calls else None
+            may_call = engine.calls != calls or callable(result) or isinstance(result, _LAZY)
+            self._cg_methods[function] = None if may_call else callee
         return result
 
     return method

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "../capture/pool.h"
+#include "../capture/recording.h"
 #include "../ir/printable.h"
 #include "../trace/tracer.h"
 #include "manual_capture.h"

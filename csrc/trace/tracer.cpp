@@ -51,8 +51,12 @@ Tracer::Tracer(Monitor* monitor, Probe* probe)
       allocations_(current_allocations, probe == nullptr ? nullptr : &buffers_),
       footprint_(allocations_) {}
 
+Tracer* Tracer::innermost() {
+  return static_cast<Tracer*>(c10::ThreadLocalDebugInfo::get(compat::tracer_kind()));
+}
+
 Tracer* Tracer::current() {
-  auto* tracer = static_cast<Tracer*>(c10::ThreadLocalDebugInfo::get(compat::tracer_kind()));
+  Tracer* tracer = innermost();
   return tracer == nullptr || tracer->stopped_ || tracer->paused_ ? nullptr : tracer;
 }
 
@@ -83,6 +87,9 @@ void Tracer::object(Reason reason) {
 
 std::unique_ptr<at::ObserverContext> Tracer::on_start(const at::RecordFunction& event) {
   Tracer* tracer = current();
+  if (tracer == nullptr && event.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+    if (Tracer* paused = innermost()) paused->met_backward_ = true;
+  }
   if (tracer == nullptr || InCallback::now) return nullptr;
   const InCallback in_callback;
   const std::string_view name = event.name();

@@ -106,10 +106,15 @@ class Tracer : public c10::DebugInfoBase {
   /// While it lives, what the call does is no part of the trace.
   class Pause {
    public:
-    explicit Pause(Tracer& tracer) : tracer_(tracer) { tracer_.paused_ = true; }
+    explicit Pause(Tracer& tracer) : tracer_(tracer) {
+      tracer_.paused_ = true;
+      tracer_.met_backward_ = false;
+    }
     ~Pause() { tracer_.paused_ = false; }
     Pause(const Pause&) = delete;
     Pause& operator=(const Pause&) = delete;
+
+    [[nodiscard]] bool met_backward() const { return tracer_.met_backward_; }
 
    private:
     Tracer& tracer_;
@@ -139,6 +144,8 @@ class Tracer : public c10::DebugInfoBase {
   friend class Tracing;
   struct Context;
 
+  /// Also one that is paused or has stopped.
+  static Tracer* innermost();
   static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& event);
   static void on_end(const at::RecordFunction& event, at::ObserverContext* context);
   void start_operator(Context& context, const at::RecordFunction& event);
@@ -173,6 +180,7 @@ class Tracer : public c10::DebugInfoBase {
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> foreign_cpu_data_ = false;  ///< An unknown operator has written on the CPU.
   std::atomic<bool> paused_ = false;
+  std::atomic<bool> met_backward_ = false;
   bool passes_over_read_ = false;
   bool checks_size_ = false;
   bool met_other_value_ = false;

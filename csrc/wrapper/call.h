@@ -69,6 +69,7 @@ struct SavedCheckpoints {
   Tensors rng_states;  ///< Of the GPU's generator.
   /// Drops what a backward pass has recomputed and not used, which otherwise goes with the tape.
   std::function<void()> forget_pass;
+  bool reusable = true;  ///< They can serve more than one backward pass.
 };
 
 /// A monitor that also notes what a replay would skip.
@@ -189,6 +190,8 @@ class Call {
   // Stores. A frontend may take state that calls replace for more arguments, and changes to its
   // arguments for a part of the result.
   bool has_stores = false;
+  bool shares_state = false;  ///< Some of that state is not the caller's, and other threads see it.
+  uint64_t arguments_after = 0;  ///< A hash of their structure, as of `changed_arguments`.
   /// After an eager run: finds such state, from what has changed since `before` was made. Returns
   /// whether later calls have it as arguments.
   virtual bool learn_stores(Watch& /*before*/) { return false; }
@@ -208,7 +211,8 @@ class Call {
   virtual Tensors peek_result() = 0;
 
   // A frontend needs these two if its monitors tell of call steps and passed reads.
-  /// Runs what an `Invocation` was taken apart into, and answers as its `result`.
+  /// Runs what an `Invocation` was taken apart into, and answers as its `result`. Also throws
+  /// Refusal if the function has changed a container that it was given.
   virtual Result invoke(const ResultShape& /*function*/, at::TensorList /*tensors*/) { return {}; }
   /// Has the number at this place of the result be read from `tensor` whenever the result is put
   /// together. Throws Refusal if there is none.

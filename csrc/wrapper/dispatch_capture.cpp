@@ -277,7 +277,7 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   Call& call = padding_ != nullptr ? padded_call() : call_;
   Onlookers onlookers(call_.frontend);
   RecorderSettings settings = memory->settings;
-  if (call_.has_stores) settings.onlookers = &onlookers;
+  if (call_.shares_state) settings.onlookers = &onlookers;
   CaptureOutcome outcome = record(call, *seen, *context_, *std::move(turn), std::move(settings));
   if (const auto* eager = std::get_if<RanEagerly>(&outcome)) {
     if (eager->on_other_path) {

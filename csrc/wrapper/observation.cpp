@@ -318,6 +318,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   Watch* storing = may_store ? seen->watch.get() : nullptr;
   if (!reason) reason = audit(call, call.inputs, input_state, trace, outside, storing);
   seen->stores = call.has_stores && call.changed_arguments();
+  seen->arguments_after = call.arguments_after;
   Tensors result;
   try {
     if (!reason) result = call.result_tensors(*seen->watch);
@@ -354,6 +355,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->exclusive = trace.ran_backward || !trace.streams.empty();
   learn_outside(*seen, outside, trace);
   learn_for_family(*seen, tracer, *monitor);
+  seen->generalizes &= !call.shares_state;
   if (seen->needs_tape) {
     // Whoever hooks such a result does so from the first call on, and is found out in time.
     on_inner_hook(result, [weak = std::weak_ptr(seen)] {

@@ -38,6 +38,7 @@ struct Findings {
   std::vector<OutsideStorage> undone;  ///< What a failed check must put back.
   Steps steps;
   bool stores = false;  ///< It changes its arguments, or state that counts among them.
+  uint64_t arguments_after = 0;
 
   // What it says of the calls with other sizes.
   uint64_t pattern = 0;

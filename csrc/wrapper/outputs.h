@@ -37,6 +37,7 @@ class Outputs {
   [[nodiscard]] Loan* loan() const { return loan_.get(); }
   /// Whether the tensor is one of the call's own making, and not an input or an outside tensor.
   [[nodiscard]] bool is_new(size_t index) const { return tensors_[index].kind == Kind::New; }
+  [[nodiscard]] bool is_kept(size_t index) const { return tensors_[index].kind == Kind::Kept; }
   /// Whether it is the very tensor that the caller passed or that the model holds.
   [[nodiscard]] bool is_passed_through(size_t index) const;
   /// Which input it is a view of, if any.

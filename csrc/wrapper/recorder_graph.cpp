@@ -35,7 +35,10 @@ std::optional<Reason> Recorder::inspect(const InputState& before) {
     return upload_reason(" that differs from call to call");
   }
   out_.pattern = pattern_of(tracer().trace());
-  strayed_ = seen_.fingerprint && *seen_.fingerprint != tracer().trace().fingerprint;
+  // Another thread may have assigned to the state meanwhile.
+  strayed_ =
+      (seen_.fingerprint && *seen_.fingerprint != tracer().trace().fingerprint) ||
+      (call_.shares_state && !seen_.presumed && seen_.arguments_after != call_.arguments_after);
   once_ = monitor_->disturbed() || monitor_->found_new_code();
   return std::nullopt;
 }
@@ -59,6 +62,18 @@ bool Recorder::is_as_presumed(at::TensorList result) {
          std::ranges::all_of(tracer().footprint().outside().storages, is_saved);
 }
 
+/// A tensor that the call has neither made nor found in its state is from another thread.
+void Recorder::require_known(at::TensorList tensors, const Outputs& outputs) {
+  const std::vector<at::Tensor> watched = seen_.watch->tensors();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto is_it = [&](const at::Tensor& it) { return it.is_same(tensors[i]); };
+    if (outputs.is_kept(i) && tensors[i].defined() && std::ranges::none_of(watched, is_it)) {
+      throw Refusal{because("stores or returns a tensor of unknown origin",
+                            "Assign to the model's state only between calls.")};
+    }
+  }
+}
+
 /// Works out how to hand over the result, while the capture can still be left.
 void Recorder::plan() {
   steps_->finish();
@@ -70,7 +85,8 @@ void Recorder::plan() {
     throw Refusal{};
   }
   gradients_.settle(tracer().footprint(),
-                    tracer().trace().ran_backward || seen_.watch->reads_gradients(), tensors);
+                    tracer().trace().ran_backward || seen_.watch->reads_gradients(), tensors,
+                    steps_->given());
   const size_t first_given = tensors.size();
   std::vector<CapturedStep> steps = steps_->take_steps(tensors);
   for (const at::Tensor& tensor : tensors) {
@@ -82,6 +98,8 @@ void Recorder::plan() {
   const size_t first_lent = !lends ? tensors.size() : backward_ ? 0 : result_count;
   auto captured = std::make_shared<CapturedCall>(
       inputs_, Outputs(tensors, first_lent, staged_, inputs_, tracer(), backward_));
+  if (call_.shares_state)
+    require_known(at::TensorList(tensors).slice(0, result_count), captured->outputs);
   std::vector<size_t> differentiable;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& tensor = tensors[i];
@@ -101,6 +119,10 @@ void Recorder::plan() {
                       first_sequence_number_, tracer().trace().casts);
     if (monitor_->recomputes()) out_.tape->expect_users_code();
     out_.checkpoints = monitor_->checkpoints();
+    if (!out_.checkpoints.reusable) {
+      throw Refusal{because("has a checkpoint with a context_fn or with debug",
+                            "Wrap the whole step, with its backward pass.")};
+    }
   }
   captured->result_count = result_count;
   if (!steps.empty()) captured->watch = seen_.watch;

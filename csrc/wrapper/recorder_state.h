@@ -44,6 +44,7 @@ class Recorder {
 
   std::optional<Reason> inspect(const InputState& before);
   bool is_as_presumed(at::TensorList result);
+  void require_known(at::TensorList tensors, const Outputs& outputs);
   void plan();
   void plan_undo(CapturedCall& captured, const Outside& outside);
   CaptureOutcome conclude();

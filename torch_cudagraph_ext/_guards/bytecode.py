@@ -50,6 +50,12 @@ class Text:
         return frozenset((*used, *_strings(self.code.co_consts)))
 
     @functools.cached_property
+    def assigned(self) -> frozenset[str]:
+        """The attributes and globals that it stores or deletes."""
+        writes = (it for it in self._instructions if it.opname.startswith(("STORE_", "DELETE_")))
+        return frozenset(it.argval for it in writes if it.opcode in dis.hasname)
+
+    @functools.cached_property
     def counters(self) -> frozenset[str]:
         """The names that it uses only as `count` in `self.count += 1`."""
         steps = [it for it in self._instructions if it.opname not in ("SWAP", "ROT_TWO")]

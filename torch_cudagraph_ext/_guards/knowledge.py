@@ -253,6 +253,13 @@ class Knowledge:
         """The name of one that an operator ran and no search finds, as after `gc.freeze()`."""
         return next((it.co_name for it in self.in_operators if id(it) in self._sought), None)
 
+    def may_assign(self, name: str) -> bool:
+        """Whether code that has run, but for a constructor, may set this attribute or global."""
+        texts = (bytecode.read(it) for it, _ in self.code.values() if it.co_name != "__init__")
+        return not self.names.users.isdisjoint({"setattr", "__dict__", "vars", "globals"}) or any(
+            name in text.assigned for text in texts if name in text.names
+        )
+
     def is_uncompiled(self) -> bool:
         """Whether calls have been followed, and none has run compiled code."""
         return self.follows > 0 and not self.compiled

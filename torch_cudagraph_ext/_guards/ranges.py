@@ -48,15 +48,18 @@ class Use(NamedTuple):
 _ITSELF = Use(lambda number: number)
 
 
-def uses_of_call(frame: FrameType) -> list[Use] | None:
-    """All that `frame` makes of the result of its present call. `None` if it needs that itself."""
+def uses_of_call(frame: FrameType, may_assign: Callable[[str], bool]) -> list[Use] | None:
+    """All that `frame` makes of the result of its present call. `None` if it needs that itself.
+
+    An attribute or a global that other code `may_assign` is no constant.
+    """
     code = frame.f_code
     steps = _steps(code)
     at = max(i for i, step in enumerate(steps) if step.offset <= frame.f_lasti)
     variable = steps[at + 1].argval if steps[at + 1].opname == "STORE_FAST" else None
     if not steps[at].opname.startswith("CALL") or not _SEES_LOCALS.isdisjoint(code.co_names):
         return None
-    run = _Run(frame, variable)
+    run = _Run(frame, variable, may_assign)
     for index, step in enumerate(steps):
         run.step(step)
         if index == at and variable is None:
@@ -72,8 +75,10 @@ def _steps(code: CodeType) -> Sequence[dis.Instruction]:
 class _Run:
     """Follows the stack along straight stretches of code. What it cannot follow is a use."""
 
-    def __init__(self, frame: FrameType, variable: str | None) -> None:
-        self.frame, self.variable = frame, variable
+    def __init__(
+        self, frame: FrameType, variable: str | None, may_assign: Callable[[str], bool]
+    ) -> None:
+        self.frame, self.variable, self.may_assign = frame, variable, may_assign
         self.stack: list[Any] = []
         self.uses: list[Use] = []
         self.assigned = {
@@ -93,7 +98,7 @@ class _Run:
             self.stack.append(step.argval)
         elif name == "LOAD_GLOBAL":
             found = self.frame.f_globals.get(step.argval, vars(builtins).get(step.argval))
-            self.stack.append(_UNKNOWN if step.argval in self.assigned else found)
+            self.stack.append(self.constant(step.argval, found))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             self.stack.append(self.attribute(self.pop(1)[0], step.argval))
         elif name in ("BINARY_OP", "COMPARE_OP", "BINARY_SUBSCR"):
@@ -116,12 +121,17 @@ class _Run:
     def attribute(self, owner: Any, name: str) -> Any:
         """Only one that is found with no code run."""
         self.use([owner])
-        if owner is _UNKNOWN or isinstance(owner, Use) or name in self.assigned:
+        if owner is _UNKNOWN or isinstance(owner, Use):
             return _UNKNOWN
         if inspect.getattr_static(type(owner), "__getattribute__") not in _PLAIN_LOOKUPS:
             return _UNKNOWN
         found = inspect.getattr_static(owner, name, _UNKNOWN)
-        return _UNKNOWN if hasattr(type(found), "__get__") else found
+        return _UNKNOWN if hasattr(type(found), "__get__") else self.constant(name, found)
+
+    def constant(self, name: str, value: Any) -> Any:
+        is_fixed = type(value) is ModuleType or any(value is it for it in _FUNCTIONS)
+        may_change = name in self.assigned or (not is_fixed and self.may_assign(name))
+        return _UNKNOWN if may_change else value
 
     def apply(self, function: Any, arguments: list[Any]) -> None:
         places = [i for i, it in enumerate(arguments) if type(it) not in (int, float)]

@@ -1,6 +1,7 @@
 """Finds the state that a target's calls replace. Later calls have it among their arguments."""
 
 import collections
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ _MOST_ITEMS = 1024
 _DEEPEST = 6
 _CONTAINERS = (list, tuple, dict, collections.deque, collections.OrderedDict)
 _MISSING: Any = object()
+_numbers = itertools.count(1)
 
 
 class Place(NamedTuple):
@@ -25,6 +27,8 @@ class Place(NamedTuple):
     key: str
     counts: bool
     """Whether the code only ever adds to it."""
+    in_holder: int = 1
+    """How many places its holder has."""
 
 
 class Stores(NamedTuple):
@@ -34,13 +38,15 @@ class Stores(NamedTuple):
     opened_types: frozenset[type] = frozenset()
     """The classes of arguments that count by their contents, and not by their identity."""
     number: int = 0
+    """No other has it."""
+    lessons: int = 0
 
-    def unwatched(self, knowledge: Knowledge) -> dict[int, set[str]]:
-        """The keys that need no guard, by the id of their dict."""
-        found = collections.defaultdict(set)
-        for holder, key, counts in self.places:
+    def unwatched(self, knowledge: Knowledge) -> dict[int, dict[str, bool]]:
+        """The keys that need no guard, with whether each counts, by the id of their dict."""
+        found: dict[int, dict[str, bool]] = collections.defaultdict(dict)
+        for holder, key, counts, _ in self.places:
             if not counts or _only_counts(knowledge, key):
-                found[id(holder)].add(key)
+                found[id(holder)][key] = counts
         return dict(found)
 
 
@@ -71,11 +77,13 @@ def learn(
             places[id(place.holder), place.key] = place
     opened = known.opened_types.union(*(way for way, _ in changed))
     is_news = opened != known.opened_types or places.keys() - {
-        (id(h), k) for h, k, _ in known.places
+        (id(h), k) for h, k, *_ in known.places
     }
-    if (rebound and not is_news) or known.number == _MOST_LESSONS or len(places) > _MOST_ITEMS:
+    if (rebound and not is_news) or known.lessons == _MOST_LESSONS or len(places) > _MOST_ITEMS:
         return None
-    return Stores(tuple(places.values()), opened, known.number + 1)
+    in_holder = collections.Counter(holder for holder, _ in places)
+    counted = (it._replace(in_holder=in_holder[id(it.holder)]) for it in places.values())
+    return Stores(tuple(counted), opened, next(_numbers), known.lessons + 1)
 
 
 def _ways(value: Any, way: frozenset[type], depth: int) -> Iterator[tuple[int, frozenset[type]]]:
@@ -145,7 +153,7 @@ def _nested(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
 
 def _only_counts(knowledge: Knowledge, name: str) -> bool:
     names = knowledge.names
-    if names.wide or name.startswith(tuple(names.prefixes)):
+    if names.wide or "globals" in names.users or name.startswith(tuple(names.prefixes)):
         return False
     texts = (bytecode.read(code) for code, scope in knowledge.code.values())
     uses = [name in text.counters for text in texts if name in text.names]

@@ -54,6 +54,7 @@ def visit_contents(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
 
 
 def _visit_dict(walk: Walk, value: dict[Any, Any], path: Path, wide: bool) -> None:
+    walk.watch_counters(value)
     walk.guard(GuardKind.DICT, value, None, path)
     if issubclass(type(value), collections.OrderedDict) and dict.__len__(value) > 1:
         walk.guard(GuardKind.SEQUENCE, value, None, path)  # Its order is not in the dict.
@@ -123,6 +124,8 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     # Compiled code has inlined more than can be found, so a module and its config count whole.
     inlined = is_module and knowledge.compiled
     names = None if wide or inlined else _names_on(walk, cls, attributes)
+    if names is None:
+        walk.watch_counters(attributes)
     if issubclass(cls, torch.optim.Optimizer) and value in knowledge.stepped:
         names = _watch_stepped(walk, value, set(attributes) if names is None else names, path)
     kind, holder = (GuardKind.ATTRIBUTES, value) if polled else (GuardKind.DICT, attributes)

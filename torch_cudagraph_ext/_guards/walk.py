@@ -46,7 +46,7 @@ class Walk:
     """What is still to be visited, and what has been found."""
 
     def __init__(
-        self, knowledge: Knowledge, arguments: Set[int], unwatched: dict[int, set[str]]
+        self, knowledge: Knowledge, arguments: Set[int], unwatched: dict[int, dict[str, bool]]
     ) -> None:
         """`unwatched` are the keys that count among the arguments, by the id of their dict."""
         self.unwatched = unwatched
@@ -111,7 +111,7 @@ class Walk:
 
     def guard(self, kind: GuardKind, holder: object, detail: Any, path: Path) -> None:
         if kind == GuardKind.DICT and id(holder) in self.unwatched:
-            detail = (*(detail or (None, ())), self.unwatched[id(holder)])
+            detail = (*(detail or (None, ())), set(self.unwatched[id(holder)]))
         self._guards.append((kind, holder, detail))
         self.paths.append(path)
 
@@ -128,6 +128,11 @@ class Walk:
     def reach(self, value: Any, path: Path, wide: bool = False, way: Way | None = None) -> None:
         if type(value) not in COMPARED_TYPES:
             self._open[self.way if way is None else way].append(Visit(value, path, wide))
+
+    def watch_counters(self, holder: dict[str, Any]) -> None:
+        """For a dict whose values may be read with no name in any code."""
+        if keys := self.unwatched.get(id(holder)):
+            self.unwatched[id(holder)] = {key: False for key, counts in keys.items() if not counts}
 
     def watched_item(self, holder: dict[Any, Any], key: str) -> Any:
         return None if key in self.unwatched.get(id(holder), ()) else dict.get(holder, key)

@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include <cstddef>
+#include <unordered_set>
 #include <variant>
 
 #include "../../capture/capture_turn.h"
@@ -16,6 +17,20 @@ namespace cudagraph_ext::detail {
 namespace {
 
 Callee& as_callee(PyObject* self) { return *reinterpret_cast<Callee*>(self); }
+
+/// The GIL protects it.
+std::unordered_set<Callee::Fields*>& all_fields() {
+  static auto& fields = *new std::unordered_set<Callee::Fields*>;
+  return fields;
+}
+
+void reset(Wrapper& wrapper) {
+  wrapper.reset();
+  std::vector<py::object> stores;  // Their end may be that of other callees.
+  for (Callee::Fields* fields : all_fields()) {
+    if (fields->wrapper.get() == &wrapper) stores.push_back(std::move(fields->stores));
+  }
+}
 
 PyObject* call(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
   try {
@@ -53,6 +68,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
 void destroy(PyObject* self) {
   PyObject_GC_UnTrack(self);
   PyObject_ClearWeakRefs(self);
+  all_fields().erase(as_callee(self).fields);
   delete as_callee(self).fields;
   PyObject_GC_Del(self);
 }
@@ -82,6 +98,7 @@ py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object targe
   as_callee(self.ptr()).fields =
       new Callee::Fields{wrapper, segment ? wrapper->add_segment(*segment) : nullptr,
                          std::move(target), std::move(info)};
+  if (!segment) all_fields().insert(as_callee(self.ptr()).fields);
   return self;
 }
 
@@ -175,7 +192,7 @@ void bind_wrapper(py::module_& module) {
       .def_property_readonly("calls", &Wrapper::calls)
       .def("freeze", &Wrapper::freeze)
       .def("settle", &Wrapper::settle, py::call_guard<py::gil_scoped_release>())
-      .def("reset", &Wrapper::reset);
+      .def("reset", reset);
   module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
   module.def("_is_worth_intercepting", is_worth_intercepting);
   module.def("_is_library_file",

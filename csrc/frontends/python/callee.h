@@ -1,8 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <thread>
 
 #include "../../wrapper/wrapper.h"
 #include "held.h"
@@ -18,9 +16,6 @@ struct Callee {
     py::object target;
     py::object info;      ///< A `_segments.TargetInfo`.
     py::object stores{};  ///< A `_guards.stores.Stores`, once its calls have shown any.
-    // With those. The GIL protects both.
-    int calls_in_progress = 0;
-    std::optional<std::thread::id> claimed_by{};
     std::shared_ptr<Held::Set> held = std::make_shared<Held::Set>();
   };
 

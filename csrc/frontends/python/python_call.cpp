@@ -22,6 +22,7 @@ class KeptCall final : public PythonCall, public Held {
            py::object keywords, py::object stores)
       : callee_(py::handle(&callee.ob_base)), outline_(std::move(outline)) {
     objects = call.objects;
+    shares_state = call.shares_state;
     keywords_ = std::move(keywords);
     stores_ = std::move(stores);
   }
@@ -125,6 +126,7 @@ bool PythonCall::changed_arguments() {
   } catch (const Refusal&) {
     storable_ = false;
   }
+  arguments_after = now.hash();
   changed_ =
       !storable_ || now.hash() != given_hash_ ||
       !std::ranges::equal(tensors, rebuilt_ ? given_tensors_ : inputs, &at::Tensor::is_same) ||
@@ -174,9 +176,10 @@ std::shared_ptr<Watch> PythonCall::watch() {
   for (const Outline::Item& item : outline().items) {
     if (item.object) constants.append(item.object);
   }
+  // A backward pass finds the places as they are, so for a kept call they are watched.
   return Held::make<PythonWatch>(
       callee().held,
-      callee().info.attr("state")(arguments, constants, stores_ ? stores_ : py::none()), objects,
+      callee().info.attr("state")(arguments, constants, has_stores ? stores_ : py::none()), objects,
       inputs);
 }
 
@@ -209,8 +212,8 @@ LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* 
   Flattener flattener(inputs, signature, objects);
   if (callee.fields->stores) {
     take_stores();
-    flattener.containers = &containers_;
   }
+  if (stores_) flattener.containers = &containers_;
   try {
     flatten_arguments(flattener, values, state_);
   } catch (Refusal& failure) {
@@ -227,12 +230,7 @@ LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* 
   if (flattener.found_subclass)
     aside = "It stepped aside for an input of a tensor subclass, or with attributes of its own.";
   if (at::impl::torch_function_mode_enabled()) add_function_modes();
-  ++callee.fields->calls_in_progress;
-}
-
-LiveCall::~LiveCall() {
-  --callee_.fields->calls_in_progress;
-  if (has_claimed_) callee_.fields->claimed_by.reset();
+  if (shares_state) begin_sharing();
 }
 
 /// `torch.set_default_device` is a mode too, and the only one whose effect is known.

@@ -23,6 +23,9 @@ class PythonCall : public CallWithObjects {
 
   [[nodiscard]] const std::shared_ptr<Held::Set>& held() { return callee().held; }
 
+  /// Those among the caller's arguments.
+  const Containers& argument_containers();
+
   py::object result;
 
  protected:
@@ -48,7 +51,7 @@ class PythonCall : public CallWithObjects {
   py::object stores_;                  ///< The callee's, when the call began.
   Places places_;
   py::object state_;
-  Containers containers_;  ///< Among the caller's arguments, if it has stores.
+  Containers containers_;  ///< Filled from the start if it has stores.
   // What the last run was given, and has made of that.
   py::object given_state_;
   bool changed_ = false;
@@ -90,6 +93,7 @@ class LiveCall final : public PythonCall {
   const Outline& outline() override;
   void add_function_modes();
   void take_stores();
+  void begin_sharing();
   py::object stored() override;
   py::list copies_with_originals();
   void store(py::handle changes);

@@ -32,6 +32,15 @@ py::object module_of(PyFrameObject* frame) {
   return self && is_module(self.ptr()) ? self : py::object();
 }
 
+/// Whether this is a call of `checkpoint` with a context, which can be entered only once.
+bool serves_one_pass(PyFrameObject* frame) {
+  const py::object context = local_of(frame, "context_fn");
+  const bool is_default =
+      context && PyFunction_Check(context.ptr()) &&
+      utf8(reinterpret_cast<PyFunctionObject*>(context.ptr())->func_name) == "noop_context_fn";
+  return (context && !is_default) || local_of(frame, "debug").ptr() == Py_True;
+}
+
 }  // namespace
 
 PythonMonitor::PythonMonitor(py::handle info, PythonCall* call)
@@ -141,10 +150,12 @@ SavedCheckpoints PythonMonitor::checkpoints() const {
   const py::gil_scoped_acquire gil;
   if (found_->checkpoints.empty()) return {saved_rng_states_, nullptr};
   static const py::handle forget = package_name("_checkpoints", "forget_pass");
-  return {saved_rng_states_, [frames = Held::make<Frames>(call_->held(), found_->checkpoints)] {
+  return {saved_rng_states_,
+          [frames = Held::make<Frames>(call_->held(), found_->checkpoints)] {
             const py::gil_scoped_acquire gil;
             forget(frames->references);
-          }};
+          },
+          !checkpoints_serve_once_};
 }
 
 std::string PythonMonitor::module() {
@@ -245,6 +256,7 @@ void PythonMonitor::on_call(PyFrameObject* frame) {
       break;
     case Role::Checkpoint:
       checkpointing_ = true;
+      checkpoints_serve_once_ |= serves_one_pass(frame);
       break;
     case Role::BuildsInCheckpoint:
       if (local_of(frame, "recompute_fn"))

@@ -179,6 +179,7 @@ class PythonMonitor : public EffectMonitor {
   bool found_new_code_ = false;
   bool disturbed_ = false;
   bool checkpointing_ = false;
+  bool checkpoints_serve_once_ = false;
   bool compiled_ = false;
   bool scripted_ = false;
   bool exposed_memory_ = false;

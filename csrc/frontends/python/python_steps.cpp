@@ -59,11 +59,19 @@ class PythonMonitor::Step final : public Invocation {
     Flattener flattener(tensors, monitor_.call_->objects, [&](PyObject* it) {
       return it == values_[0].ptr() || static_cast<PythonWatch&>(watch).covers(it);
     });
+    Containers containers;
     flattener.outline = shape.get();
+    flattener.containers = &containers;
     try {
       for (const py::handle value : values_) flattener.add(value.ptr());
     } catch (const Refusal&) {
       throw Refusal{step_reason("gives a call step a new object that cannot be made again")};
+    }
+    for (const auto& own : monitor_.call_->argument_containers()) {
+      if (std::ranges::any_of(containers, [&](auto& it) { return it.second.is(own.second); })) {
+        throw Refusal{because("gives a call step a container that it was given or stores",
+                              "Pass the tensors in it.")};
+      }
     }
     return {shape, std::move(tensors)};
   }
@@ -124,7 +132,8 @@ void PythonMonitor::note_read(PyObject* subject) {
     found_->passed_reads.append(py::make_tuple(argument, owned(THPVariable_Wrap(value))));
     return;
   }
-  const py::object uses = found_->ranges.attr("uses_of_call")(present_frame());
+  const py::object uses = found_->ranges.attr("uses_of_call")(
+      present_frame(), found_->info.attr("knowledge").attr("may_assign"));
   if (!uses.is_none()) found_->uses_of_read = uses;
 }
 
@@ -143,8 +152,17 @@ std::optional<std::pair<double, double>> PythonMonitor::range_of_read(double val
 }
 
 Result LiveCall::invoke(const ResultShape& function, at::TensorList tensors) {
-  const py::tuple values = static_cast<const Outline&>(function).build(tensors, objects);
-  return take_step_result(held(), apply_values(values));
+  Containers made;
+  const py::tuple values = static_cast<const Outline&>(function).build(tensors, objects, &made);
+  // The keywords are one, of which the function gets a copy.
+  static const py::handle contents_of = package_name("_copies", "contents_of");
+  static const py::handle hold = package_name("_copies", "still_hold");
+  const py::object before = made.size() > 1 ? contents_of(made) : py::object();
+  const py::object returned = apply_values(values);
+  if (before && !hold(before).cast<bool>()) {
+    throw Refusal{step_reason("has a call step that changes a container of the call's")};
+  }
+  return take_step_result(held(), returned);
 }
 
 void LiveCall::return_read(const ResultPlace& place, const at::Tensor& tensor) {

@@ -5,28 +5,54 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
+#include <thread>
 
 #include "python_call.h"
 
 namespace cudagraph_ext::detail {
 
-// The stand-ins of a capture are in the places for as long as it runs.
+namespace {
+
+// The stand-ins of a capture are in its places for as long as it runs, and any target may have the
+// same places. The GIL protects these.
+std::optional<std::thread::id> claimed_by;
+int calls_with_places = 0;
+thread_local int own_calls_with_places = 0;
+
+}  // namespace
+
 void LiveCall::take_stores() {
-  const Callee::Fields& fields = *callee_.fields;
-  while (fields.claimed_by.value_or(std::this_thread::get_id()) != std::this_thread::get_id()) {
+  while (claimed_by.value_or(std::this_thread::get_id()) != std::this_thread::get_id()) {
     const py::gil_scoped_release released;
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
+  stores_ = callee_.fields->stores;
+  if (stores_ && Places::has_orphan(stores(kPlaces)))
+    callee_.fields->stores = stores_ = py::object();
+  if (!stores_) return;
   has_stores = true;
-  stores_ = fields.stores;
   places_ = Places(stores(kPlaces));
+  shares_state = !places_.empty();
   places_.read(state_ = py::dict());
 }
 
+void LiveCall::begin_sharing() {
+  ++calls_with_places;
+  ++own_calls_with_places;
+}
+
+LiveCall::~LiveCall() {
+  if (!shares_state) return;
+  --calls_with_places;
+  --own_calls_with_places;
+  if (has_claimed_) claimed_by.reset();
+}
+
 bool LiveCall::claim_state() {
-  if (places_.empty() || has_claimed_) return true;
-  has_claimed_ = callee_.fields->calls_in_progress == 1;
-  if (has_claimed_) callee_.fields->claimed_by = std::this_thread::get_id();
+  if (!shares_state || claimed_by == std::this_thread::get_id()) return true;
+  has_claimed_ = calls_with_places == own_calls_with_places;
+  if (has_claimed_) claimed_by = std::this_thread::get_id();
   return has_claimed_;
 }
 
@@ -52,16 +78,20 @@ bool LiveCall::can_store(Watch& watch) {
          });
 }
 
+const Containers& PythonCall::argument_containers() {
+  if (stores_ || !containers_.empty()) return containers_;
+  Tensors tensors;
+  Signature unused;
+  Objects others;
+  Flattener flattener(tensors, unused, others);
+  flattener.containers = &containers_;
+  flatten_arguments(flattener, values_, {});
+  return containers_;
+}
+
 /// As (place, copy, original), for containers and then for tensors.
 py::list LiveCall::copies_with_originals() {
-  if (!stores_) {
-    Tensors tensors;
-    Signature unused;
-    Objects others;
-    Flattener flattener(tensors, unused, others);
-    flattener.containers = &containers_;
-    flatten_arguments(flattener, values_, {});
-  }
+  argument_containers();
   py::list found;
   for (const auto& [place, copy] : copies_) {
     if (containers_.contains(place)) found.append(py::make_tuple(place, copy, containers_[place]));

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "../call.h"
 
@@ -45,7 +46,23 @@ Gradients::Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint
   }
 }
 
+Tensors Gradients::present() const {
+  Tensors found;
+  for (const Slot& slot : slots_) {
+    found.push_back(slot.leaf.expired() ? at::Tensor() : meta_of(slot.leaf).grad_);
+  }
+  return found;
+}
+
+void Gradients::note_changes() {
+  const Tensors before = std::exchange(at_last_step_, present());
+  if (!std::ranges::equal(before, at_last_step_, &at::Tensor::is_same)) {
+    steps_before_change_ = at_call_steps_.size();
+  }
+}
+
 void Gradients::note_call_step(Tensors& given) {
+  note_changes();
   auto& changes = at_call_steps_.emplace_back();
   for (Slot& slot : slots_) {
     if (slot.leaf.expired()) continue;
@@ -71,13 +88,24 @@ void Gradients::before_call_step(size_t step, at::TensorList outputs) const {
   }
 }
 
-void Gradients::settle(const Footprint& footprint, bool always, Tensors& outputs) {
+void Gradients::settle(const Footprint& footprint, bool always, Tensors& outputs,
+                       at::TensorList given) {
+  if (!at_call_steps_.empty()) note_changes();
+  at_last_step_.clear();
+  std::unordered_set<const c10::StorageImpl*> shown;
+  for (const at::TensorList tensors : {at::TensorList(outputs), given}) {
+    for (const at::Tensor& it : tensors) {
+      if (is_usable(it)) shown.insert(it.storage().unsafeGetStorageImpl());
+    }
+  }
   std::erase_if(slots_, [](const Slot& slot) { return slot.leaf.expired(); });
   for (Slot& slot : slots_) {
     if (is_usable(slot.original)) {
       const c10::TensorImpl& original = *slot.original.unsafeGetTensorImpl();
       const Touched touched = footprint.touched(extent_of(original));
-      if (touched.read || touched.written) slot.used = Placement::of(original);
+      if (touched.read || touched.written ||
+          shown.contains(original.unsafe_storage().unsafeGetStorageImpl()))
+        slot.used = Placement::of(original);
       slot.version_bumps = version_of(original) - slot.version_bumps;
     }
     const at::Tensor& now = meta_of(slot.leaf).grad_;
@@ -92,6 +120,7 @@ void Gradients::settle(const Footprint& footprint, bool always, Tensors& outputs
 }
 
 void Gradients::rewind() {
+  at_last_step_.clear();
   for (Slot& slot : slots_) {
     if (!slot.leaf.expired()) meta_of(slot.leaf).grad_ = std::move(slot.original);
   }

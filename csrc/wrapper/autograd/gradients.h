@@ -20,8 +20,9 @@ class Gradients {
   /// Says where those begin among the outputs.
   void move_call_steps(size_t first_output);
   /// After the capture: appends the gradients that the call set to `outputs`. Unless the call used
-  /// or changed one, or `always`, it does not depend on them.
-  void settle(const Footprint& footprint, bool always, Tensors& outputs);
+  /// or changed one, or `always`, it does not depend on them. To return one, or to have it among
+  /// what call steps are `given`, is to use it.
+  void settle(const Footprint& footprint, bool always, Tensors& outputs, at::TensorList given);
   /// Puts back the gradients from before the capture.
   void rewind();
 
@@ -32,6 +33,10 @@ class Gradients {
   /// After `drop`, if there is no launch after all.
   void undo_drop(const Outputs& outputs) const;
   void before_call_step(size_t step, at::TensorList outputs) const;
+  /// What each leaf's gradient is now.
+  [[nodiscard]] Tensors present() const;
+  /// Whether the call changes any after this call step.
+  [[nodiscard]] bool change_after(size_t step) const { return steps_before_change_ > step; }
   void after_launch(at::TensorList outputs) const;
 
  private:
@@ -46,7 +51,11 @@ class Gradients {
     std::optional<size_t> output;  ///< What it changes to, if not to None.
   };
 
+  void note_changes();
+
   std::vector<Slot> slots_;
+  Tensors at_last_step_;  ///< During the capture.
+  size_t steps_before_change_ = 0;
   /// For each call step, the leaves whose gradient has changed by then, and what it is.
   std::vector<std::vector<std::pair<WeakTensor, std::optional<size_t>>>> at_call_steps_;
 };

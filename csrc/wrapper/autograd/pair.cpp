@@ -262,7 +262,8 @@ bool Pair::capture_backward(BackwardCall& call) {
   auto expected = backward_seen_;
   if (tape_->is_plain()) {
     expected = std::make_shared<Observation>();
-    const bool serves = seen_->watch->is_current() && seen_->watch->check(*kept_) == Match::Holds;
+    const bool serves = !kept_->shares_state && seen_->watch->is_current() &&
+                        seen_->watch->check(*kept_) == Match::Holds;
     expected->watch = serves ? seen_->watch : call.watch();
   } else if (!expected || expected->watch->check(*kept_) != Match::Holds) {
     if (++observations_ > 2 * kMaxBackwardCaptures) return false;

@@ -102,10 +102,17 @@ void StepObserver::observe(Invocation& invocation, bool& has_run) {
     throw Refusal{step_reason("gives a call step a sparse tensor, or a new one on the CPU")};
   }
   const InputState layouts(given);
+  bool ran_backward = false;
   {
     const Tracer::Pause pause(tracer_);
     has_run = true;
     invocation.run();
+    ran_backward = pause.met_backward();
+  }
+  if (std::ranges::any_of(before.tensors, [&](const at::Tensor& it) {
+        return it.requires_grad() && !it.is_leaf() && (ran_backward || it.retains_grad());
+      })) {
+    throw Refusal{step_reason("has a call step that may use an argument's autograd history")};
   }
   require_state_of_start();
   const Result after = invocation.take_apart(watch_);

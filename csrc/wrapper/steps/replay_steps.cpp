@@ -10,9 +10,19 @@
 #include "../../graph/wrapper_rules.h"
 #include "../../ir/printable.h"
 #include "../captured_call.h"
+#include "../observation.h"
 #include "../skipping.h"
 
 namespace cudagraph_ext::detail {
+
+namespace {
+
+GraphError broken(const Call& call, const std::string& cause) {
+  return GraphError("wrapper " + in_quotes(call.rules->name()) + ": a function under cg.eager, " +
+                    "or an optimizer's step, has " + cause + ". The call has ended there.");
+}
+
+}  // namespace
 
 void CapturedCall::plan_steps() {
   if (steps.empty()) return;
@@ -54,28 +64,28 @@ void CapturedCall::add_transfers(size_t step, at::TensorList tensors, const Copi
 }
 
 Tensors CapturedCall::call_function(Call& call, const CapturedStep& step, at::TensorList built) {
-  const auto fail = [&](const std::string& cause) {
-    return GraphError("wrapper " + in_quotes(call.rules->name()) + ": a function under cg.eager, " +
-                      "or an optimizer's step, has " + cause + ". The call has ended there.");
-  };
+  const at::TensorList arguments = built.slice(step.first_argument, step.arguments);
+  const InputState layouts(arguments);
   std::optional<Result> result;
   try {
     const c10::AutoGradMode grad_mode(step.seen.grad_mode);
-    run_call_step(call, step.seen.module, step.seen.region, [&] {
-      result = call.invoke(*step.seen.function, built.slice(step.first_argument, step.arguments));
-    });
-  } catch (const Refusal&) {  // It has returned what no graph can take.
+    run_call_step(call, step.seen.module, step.seen.region,
+                  [&] { result = call.invoke(*step.seen.function, arguments); });
+  } catch (const Refusal& refusal) {
+    throw broken(call, "done what it did not before: the call " + refusal.reason.cause);
   }
-  if (!result || !step.seen.is_like_result(*result)) {
-    throw fail(
-        "returned something else than before. It must return tensors of unchanging "
-        "shapes, or None");
+  if (!layouts.holds(arguments)) throw broken(call, "changed an argument's layout or hooks");
+  if (!step.seen.is_like_result(*result)) {
+    throw broken(call,
+                 "returned something else than before. It must return tensors of unchanging "
+                 "shapes, or None");
   }
   if (watch->check(call) != Match::Holds) {
-    throw fail("changed " + watch->difference().cause + ", which the rest of the call may read");
+    throw broken(call,
+                 "changed " + watch->difference().cause + ", which the rest of the call may read");
   }
-  if (call.changed_arguments()) throw fail("changed the call's arguments or state");
-  if (!alive()) throw fail("replaced or moved a tensor that the rest of the call may use");
+  if (call.changed_arguments()) throw broken(call, "changed the call's arguments or state");
+  if (!alive()) throw broken(call, "replaced or moved a tensor that the rest of the call may use");
   return std::move(result->tensors);
 }
 
@@ -89,6 +99,7 @@ Tensors CapturedCall::run_steps(Call& call, at::TensorList tensors) {
   const Outputs::Storages storages = outputs.allocate(all);
   Tensors built;
   Tensors returned;
+  bool has_final_gradients = false;  // A function has set them.
   for (size_t step = 0; step <= steps.size(); ++step) {
     if (step < launches) {
       Copies gather;
@@ -102,10 +113,16 @@ Tensors CapturedCall::run_steps(Call& call, at::TensorList tensors) {
       mark_spent(built);
     }
     if (step == steps.size()) break;
-    gradients.before_call_step(step, built);
+    if (!has_final_gradients) gradients.before_call_step(step, built);
+    const Tensors before = gradients.present();
     returned = call_function(call, steps[step], built);
+    if (std::ranges::equal(before, gradients.present(), &at::Tensor::is_same)) continue;
+    if (step + 1 < launches || gradients.change_after(step)) {
+      throw broken(call, "replaced or dropped a .grad, which the rest of the call may use");
+    }
+    has_final_gradients = true;
   }
-  gradients.after_launch(built);
+  if (!has_final_gradients) gradients.after_launch(built);
   built.resize(result_count);
   return built;
 }

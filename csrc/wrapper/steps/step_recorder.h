@@ -26,6 +26,7 @@ class StepRecorder {
   [[nodiscard]] bool has_left_out_any() const { return !steps_.empty() || passed_reads_ > 0; }
   /// Once the call has returned: puts the returned reads into its result. Throws Refusal.
   void finish();
+  [[nodiscard]] const Tensors& given() const { return given_; }
   /// Appends what the functions are given to the graph's `outputs`, and lets go of that.
   [[nodiscard]] std::vector<CapturedStep> take_steps(Tensors& outputs);
 

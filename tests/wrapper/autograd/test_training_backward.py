@@ -114,6 +114,43 @@ def test_checkpointing_inside_a_wrapper_gives_eagers_gradients(reentrant):
         assert len(counts) == 2 and min(counts) > STEPS
 
 
+def test_a_selective_checkpoint_has_a_new_context_in_each_call():
+    def contexts():
+        return torch.utils.checkpoint.create_selective_checkpoint_contexts(
+            [torch.ops.aten.addmm.default]
+        )
+
+    def forward(self, x):
+        return checkpoint(self.second, self.first(x), use_reentrant=False, context_fn=contexts)
+
+    compare(
+        lambda wrap: fit(wrap(Calls(forward, first=mlp(), second=mlp())), batches(STEPS)),
+        replayed=None,
+    )
+
+
+def test_a_checkpoint_finds_the_tensor_that_the_caller_has_stored():
+    def forward(self, x):
+        if not self.training:
+            self.memory = x.sin()
+        return checkpoint(lambda it: self.first(it * self.memory), x, use_reentrant=False)
+
+    def program(wrap):
+        fast, bank = wrap(Calls(forward, first=mlp())).eval(), batches(2)
+        with torch.no_grad():
+            for x in batches():
+                fast(x)
+
+        def loss(x):
+            bank.reverse()
+            fast.memory = bank[0]
+            return loss_of(fast(x))
+
+        return train(fast.train(), loss, batches(SEGMENT_CALLS))
+
+    compare(program, replayed="somehow")
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("preserves", [False, True])
 def test_checkpoints_draw_their_own_calls_numbers_again(preserves, autocast):

@@ -145,6 +145,8 @@ def test_copies_are_replaced_wherever_they_are_kept():
     copy = {"x": stand_in, "new": [stand_in]}
     twice, unchanged = [1], [1]
     holder, cell = Batch(stand_in, collections.deque([(1, (copy, stand_in))], 3)), stand_in
+    kind = type("Debug", (), {"last": stand_in})
+    assert kind.last is stand_in
     keyed, members = {stand_in: 1}, {stand_in}
     copies = [
         (0, copy, original),
@@ -156,7 +158,7 @@ def test_copies_are_replaced_wherever_they_are_kept():
     assert list(original) == ["x", "new"] and twice == [1, 2] and holder.notes.maxlen == 3
     assert holder.notes[0][1][0] is original
     found = [result[0], original["x"], original["new"][0], holder.x, holder.notes[0][1][1]]
-    assert all(it is real for it in [*found, (lambda: cell)(), *keyed, *members])
+    assert all(it is real for it in [*found, (lambda: cell)(), *keyed, *members, kind.last])
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.long, torch.Tensor.float])

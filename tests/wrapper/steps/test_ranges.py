@@ -22,14 +22,14 @@ class Number:
         self.value, self.range = value, None
 
     def item(self):
-        uses = ranges.uses_of_call(sys._getframe(1))
+        uses = ranges.uses_of_call(sys._getframe(1), lambda name: name == "position")
         if uses is not None:
             self.range = ranges.range_around(uses, self.value, isinstance(self.value, int))
         return self.value
 
 
 class Settings:
-    context, segment = 30, 4
+    context, segment, position = 30, 4, 0
 
     @property
     def computed(self):
@@ -72,6 +72,7 @@ READERS = [
     (lambda x, settings: x.item() > settings.computed, 2.0, None),
     (lambda x, _: SimpleNamespace(a=x.item()).a > 1, 2.0, None),
     (lambda x, _: (x.item() or 1) > 5, 2, None),
+    (lambda x, settings: x.item() > settings.position, 2, None),
     (also_returns_it, 2.0, None),
     (moves_its_limit, 1.5, None),
     (in_a_closure, 2.0, None),
@@ -124,3 +125,26 @@ def test_a_position_that_saturates_is_replayed_from_there_on(no_grad):
         return results
 
     compare(program, at_least=13)
+
+
+def test_a_bound_that_another_function_moves_is_no_constant(no_grad):
+    class Decoder:
+        def __init__(self):
+            self.done = 0
+
+        def advance(self, x):
+            self.done += 1
+            return x.sin()
+
+        def run(self, x, length):
+            wanted = length.item()
+            while self.done < wanted:
+                x = self.advance(x)
+            return x
+
+    def program(wrap):
+        fast = wrap(lambda x, length: Decoder().run(x, length))
+        lengths = torch.tensor([5] * 6 + [3, 7, 5], device=DEVICE)
+        return [fast(x, length.clone()) for x, length in zip(batches(9), lengths, strict=True)]
+
+    compare(program, at_least=4)

@@ -1,7 +1,11 @@
 """Calls that replace state of their own, or change their arguments."""
 
 import collections
+import copy
+import dataclasses
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -121,6 +125,38 @@ def test_other_changes_are_no_stores(act):
     callee = cg.graphed(type("Own", (Streaming,), {})(act))._cg_call
     _dry_run.trace(callee, (randn(4, WIDTH),))
     assert not _dry_run.learn_stores(callee, (randn(4, WIDTH),))
+
+
+@pytest.mark.parametrize("look", [dataclasses.asdict, copy.copy])
+def test_a_counter_that_a_library_reads_stays_watched(look):
+    @dataclasses.dataclass
+    class Statistics:
+        frames: int = 0
+
+    statistics = Statistics()
+
+    def count(x):
+        statistics.frames += 1
+        return x, look(statistics)
+
+    callee, x = cg.graphed(count)._cg_call, (randn(2),)
+    _dry_run.trace(callee, x)
+    _dry_run.learn_stores(callee, x)
+    watch = _dry_run.watch(callee, x)
+    statistics.frames += 1
+    assert "frames" in watch.difference(callee, x)
+
+
+@pytest.mark.parametrize("then", ["reset", "call"])
+def test_stores_do_not_keep_a_dead_models_weights(then):
+    fast, model = cg.graphed(an_attribute), Streaming(None)
+    _dry_run.trace(fast._cg_call, (model, randn(4, WIDTH)))
+    assert _dry_run.learn_stores(fast._cg_call, (model, randn(4, WIDTH)))
+    weight = weakref.ref(model.block[0].weight)
+    del model
+    cg.reset(fast) if then == "reset" else fast(Streaming(None), randn(4, WIDTH))
+    gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.parametrize("act", ACTS)
@@ -308,9 +344,14 @@ def test_a_method_that_does_not_go_through_forward_is_replayed(no_grad):
         def same(self, x):
             return x
 
+        def stream(self, x):
+            yield self(x)
+
     def program(wrap):
         fast = wrap(Coder(*mlp()).to(DEVICE))
-        with wrap.replaying(2 * STEPS - 6):
-            return [(fast.encode(x, scale=2.0), fast.twice(x)) for x in batches(STEPS)]
+        with wrap.replaying(3 * STEPS - 6):
+            return [
+                (fast.encode(x, scale=2.0), fast.twice(x), *fast.stream(x)) for x in batches(STEPS)
+            ]
 
     compare(program)

@@ -15,6 +15,14 @@ Places::Places(py::handle places) {
   }
 }
 
+bool Places::has_orphan(py::handle places) {
+  for (const py::handle fields : places) {
+    const Py_ssize_t in_holder = PyLong_AsSsize_t(PyTuple_GET_ITEM(fields.ptr(), 3));
+    if (Py_REFCNT(PyTuple_GET_ITEM(fields.ptr(), 0)) == in_holder) return true;
+  }
+  return false;
+}
+
 void Places::Place::set(PyObject* now) const {
   if (now == value()) return;
   if ((now == nullptr ? PyDict_DelItem(holder, key) : PyDict_SetItem(holder, key, now)) < 0) {

@@ -15,6 +15,9 @@ class Places {
   /// Each is a `_guards.stores.Place`.
   explicit Places(py::handle places);
 
+  /// Whether any is in a dict that nothing else holds, as that of an object which has died.
+  static bool has_orphan(py::handle places);
+
   [[nodiscard]] bool empty() const { return places_.empty(); }
   /// Makes `values` say what they hold now.
   void read(const py::dict& values) const;
