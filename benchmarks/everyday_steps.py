@@ -62,6 +62,12 @@ def _generation(make: Callable[[], nn.Module], prompt: Callable[[], Tensor]) -> 
     return _repeating(partial(_generating, make), lambda _: (prompt(),), (), 10)
 
 
+def _whisper() -> nn.Module:
+    # For one query over 1,500 keys, cuDNN's attention differs from itself once in 2,000 calls.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return _pretrained_shape("WhisperForConditionalGeneration", "WhisperConfig")
+
+
 def _tower(outputs: int) -> nn.Module:
     layers = [nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)]
     return nn.Sequential(*layers).to(DEVICE)
@@ -201,10 +207,7 @@ STEP_PROGRAMS = {
         ),
         _prompt,
     ),
-    "generate_whisper": _generation(
-        partial(_pretrained_shape, "WhisperForConditionalGeneration", "WhisperConfig"),
-        lambda: _floats(1, 80, 3000).bfloat16(),
-    ),
+    "generate_whisper": _generation(_whisper, lambda: _floats(1, 80, 3000).bfloat16()),
     "ppo": _repeating(_ppo, _rollout, (256,), 200, trains=True),
     "scheduled": _repeating(
         _scheduled, lambda shape: (_floats(*shape), _floats(*shape)), (8, 32, 128), 100, trains=True

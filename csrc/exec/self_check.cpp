@@ -143,8 +143,10 @@ class SelfCheck {
   void spoil_capture() {
     const std::unique_ptr<Capture> capture = begin();
     result_.uniform_();
-    cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream());
+    const cudaError_t waited = cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream());
     cudaGetLastError();
+    // To leave a capture that is whole would draw from the user's generator.
+    expect(waited != cudaSuccess, "a wait did not fail a capture");
     expect(!capture->leave(), "a capture that had failed was launched");
   }
 

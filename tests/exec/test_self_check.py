@@ -20,13 +20,20 @@ SABOTAGE = {
     "capture": "int cudaGraphLaunch(void* graph, void* stream) { return 0; }",
     # CUDAGeneratorImpl::philox_offset_per_thread
     "random numbers": "long _ZNK2at17CUDAGeneratorImpl24philox_offset_per_threadEv() { return 0; }",
-    "recovery": "int cudaGraphInstantiate() { return 801; }",
+    # A wait inside a capture neither happens nor fails.
+    "recovery": """
+        int cudaStreamIsCapturing(void* stream, int* status), cudaDeviceSynchronize(void);
+        int cudaStreamSynchronize(void* stream) {
+          int capturing = 0;
+          cudaStreamIsCapturing(stream, &capturing);
+          return capturing ? 0 : cudaDeviceSynchronize();
+        }""",
 }
 
 
 def broken(mechanism, folder):
     library = folder / "sabotage.so"
-    compiler = ["c++", "-x", "c", "-shared", "-fPIC", "-o", library, "-"]
+    compiler = ["c++", "-x", "c", "-shared", "-fPIC", "-Wl,-z,lazy", "-o", library, "-"]
     subprocess.run(compiler, input=SABOTAGE[mechanism], text=True, check=True)
     return {"LD_PRELOAD": str(library)}
 
@@ -75,6 +82,7 @@ def test_the_command_passes_on_a_gpu():
 def test_the_command_fails_when_a_mechanism_is_broken(mechanism, tmp_path):
     status, output = run_command(broken(mechanism, tmp_path))
     assert status == 1 and verdict(mechanism, output) == "FAILED", output
+    assert mechanism == "capture" or verdict("capture", output) == "ok", output
 
 
 def noisy(wrap):

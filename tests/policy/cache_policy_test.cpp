@@ -191,6 +191,27 @@ TEST(CachePolicy, EndlessNewShapesAreProbedTwiceAndThenSplit) {
   }
 }
 
+TEST(CachePolicy, StateThatGrowsForEverGoesToSegmentsUntilASizeComesBack) {
+  const auto after_new_sizes = [](int count, bool has_stores, uint32_t uses) {
+    Calls calls;
+    for (int i = 0; i < count; ++i) calls.send(event::Uncached{1, has_stores});
+    return calls.send(event::Uncached{uses, has_stores});
+  };
+  EXPECT_NE(after_new_sizes(200, true, 1), Action::RunSegments);
+  EXPECT_EQ(after_new_sizes(300, true, 1), Action::RunSegments);
+  EXPECT_NE(after_new_sizes(300, false, 1), Action::RunSegments);
+  EXPECT_EQ(after_new_sizes(300, true, 2), Action::Admit);
+}
+
+TEST(CachePolicy, ACallThatFailsTheChecksOfFourPathsGetsNoFifth) {
+  Calls calls;
+  ASSERT_EQ(calls.until_replay(100), 3);
+  event::Missed call{.observation = event::Missed::Observation::Capturable, .failed_paths = 3};
+  EXPECT_EQ(calls.send(call), Action::Capture);
+  call.failed_paths = 4;
+  EXPECT_EQ(calls.send(call), Action::GiveUp);
+}
+
 TEST(CachePolicy, InACrowdASignatureMustComeMoreOften) {
   Calls calls({.max_graphs = 32});
   EXPECT_EQ(calls.send(event::Uncached{2}), Action::Admit);
