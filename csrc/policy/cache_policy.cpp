@@ -72,6 +72,7 @@ void count_attempt(PolicyState& state) {
   state.callable.attempts += state.callable.on_credit ? 0 : 1;
   if (!state.signature) return;
   ++state.signature->idle_observations;
+  state.signature->divergences = 0;
   state.signature->debt += kObservationDebt;
 }
 
@@ -207,6 +208,16 @@ Action on(PolicyState& state, const event::Observed& call) {
 Action on(PolicyState& state, const event::Presumed&) {
   count_attempt(state);
   return Action::None;
+}
+
+/// The first time, the observed path may be gone for good. After that the paths take turns, and no
+/// two calls in a row need take the same, so an observation waits a round for its own.
+Action on(PolicyState& state, const event::Diverged&) {
+  SignatureHistory& signature = state.signature.value();
+  if (!std::exchange(signature.diverges, true)) return Action::Forget;
+  if (signature.divergences++ < kMaxPaths) return Action::None;
+  signature.idle_observations += kMaxIdleObservations / 2;
+  return Action::Forget;
 }
 
 Action on(PolicyState& state, const event::StateReturned&) {

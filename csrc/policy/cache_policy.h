@@ -56,6 +56,8 @@ struct SignatureHistory {
   int debt = 0;
   int waits = 0;  ///< Calls in which it has waited for a state to come back.
   bool captured = false;
+  bool diverges = false;   ///< A capture has read other values than its observation did.
+  size_t divergences = 0;  ///< Those that the latest observation has outlived.
 
   FallbackKind fallback = FallbackKind::None;
   bool guarded = false;  ///< Guards tell when the cause of the fallback may have gone.
@@ -108,6 +110,8 @@ struct Observed {
 };
 /// A capture on a precedent has run, whatever has come of it.
 struct Presumed {};
+/// A capture has read other values than its observation did.
+struct Diverged {};
 /// The model is in a state again that it had left.
 struct StateReturned {};
 struct Refused {
@@ -141,10 +145,10 @@ struct Offered {
 
 }  // namespace event
 
-using Event =
-    std::variant<event::Uncached, event::Admitted, event::NoPlace, event::Missed, event::Observed,
-                 event::Presumed, event::StateReturned, event::Refused, event::Captured,
-                 event::Replayed, event::Took, event::Splitting, event::Split, event::Offered>;
+using Event = std::variant<event::Uncached, event::Admitted, event::NoPlace, event::Missed,
+                           event::Observed, event::Presumed, event::Diverged, event::StateReturned,
+                           event::Refused, event::Captured, event::Replayed, event::Took,
+                           event::Splitting, event::Split, event::Offered>;
 
 enum class Action : uint8_t {
   None,
@@ -160,6 +164,7 @@ enum class Action : uint8_t {
   CheckGuards,  ///< Those of the refusal.
   ExplainTape,  ///< Say why the tape is unfit, and run eagerly.
   GiveUp,       ///< Refuse it for changing too often, and fall back.
+  Forget,       ///< Drop the observation.
   ListSegments,
   Intercept,
 };

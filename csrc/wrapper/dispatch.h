@@ -56,6 +56,7 @@ class Dispatch {
   struct Memory;
   std::optional<Memory> find_memory(const Observation& seen);
   std::shared_ptr<Lease> take_shared_lease(c10::DeviceIndex device);
+  void note_divergence(const std::shared_ptr<Observation>& seen, bool warns_family);
   void forget(const std::shared_ptr<Observation>& seen, const std::optional<Reason>& reason,
               bool warns_family);
   void keep(const Variant& variant, const Memory& memory, uint64_t pattern, size_t peak_bytes);

@@ -281,7 +281,7 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   CaptureOutcome outcome = record(call, *seen, *context_, *std::move(turn), std::move(settings));
   if (const auto* eager = std::get_if<RanEagerly>(&outcome)) {
     if (eager->on_other_path) {
-      forget(seen, std::nullopt, memory->has_lost_shared_pool());
+      note_divergence(seen, memory->has_lost_shared_pool());
       const std::lock_guard lock(cache_.mutex);
       entry_->changing_read = eager->reason;
       return;
@@ -305,12 +305,20 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
     if (!tried) launch(variant);
   } catch (const CheckFailed& failure) {
     note_failure(variant, failure);
-    forget(seen, std::nullopt, false);
+    note_divergence(seen, false);
     return run_call();
   }
   replayed_ = true;
   once != nullptr ? forget(seen, once->reason, memory->has_lost_shared_pool())
                   : keep(variant, *memory, pattern, peak_bytes);
+}
+
+void Dispatch::note_divergence(const std::shared_ptr<Observation>& seen, bool warns_family) {
+  std::unique_lock lock(cache_.mutex);
+  const bool may_wait = !warns_family && !seen->presumed && padding_ == nullptr;
+  if (may_wait && advance(event::Diverged{}) != Action::Forget) return;
+  lock.unlock();
+  forget(seen, std::nullopt, warns_family);
 }
 
 /// Without a reason, the next call is observed anew. That also finds the reason of a surprise.

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
 #include "../../csrc/policy/cache_policy.h"
 #include "../../csrc/policy/contest.h"
@@ -210,6 +211,56 @@ TEST(CachePolicy, ACallThatFailsTheChecksOfFourPathsGetsNoFifth) {
   EXPECT_EQ(calls.send(call), Action::Capture);
   call.failed_paths = 4;
   EXPECT_EQ(calls.send(call), Action::GiveUp);
+}
+
+/// Calls whose reads find `path(call)`. Gives the first of four replays in a row, or of the
+/// give-up.
+std::pair<Action, int> follow_paths(const std::function<int(int)>& path) {
+  Calls calls;
+  calls.call();
+  calls.call();
+  constexpr int kNone = -1;
+  int observed = path(1);
+  std::set<int> captured;
+  for (int call = 2, replays = 0; call < 100; ++call) {
+    if (captured.contains(path(call))) {
+      calls.send(event::Replayed{});
+      if (++replays == 4) return {Action::None, call - 3};
+      continue;
+    }
+    replays = 0;
+    using Observation = event::Missed::Observation;
+    const Action action = calls.send(event::Missed{
+        .observation = observed != kNone ? Observation::Capturable : Observation::None,
+        .failed_paths = captured.size()});
+    if (action == Action::RunEagerly) continue;
+    if (action == Action::Observe) {
+      calls.send(event::Observed{});
+      observed = path(call);
+    } else if (action != Action::Capture) {
+      return {action, call};
+    } else if (observed == path(call)) {
+      calls.send(event::Captured{});
+      captured.insert(path(call));
+      observed = kNone;
+    } else if (calls.send(event::Diverged{}) == Action::Forget) {
+      observed = kNone;
+    }
+  }
+  return {Action::RunEagerly, 100};
+}
+
+TEST(CachePolicy, PathsThatTakeTurnsAreAllCaptured) {
+  for (const int paths : {2, 3, 4}) {
+    const auto [action, call] = follow_paths([&](int it) { return it % paths; });
+    EXPECT_EQ(action, Action::None) << paths;
+    EXPECT_LE(call, 8 * paths) << paths;
+  }
+}
+
+TEST(CachePolicy, APathThatIsGoneIsNotAwaitedAndEndlessPathsAreSoonGivenUp) {
+  EXPECT_EQ(follow_paths([](int call) { return call < 2 ? 0 : 1; }), std::pair(Action::None, 5));
+  EXPECT_EQ(follow_paths([](int call) { return call; }), std::pair(Action::GiveUp, 9));
 }
 
 TEST(CachePolicy, InACrowdASignatureMustComeMoreOften) {

@@ -77,7 +77,7 @@ def test_a_mask_with_padding_and_one_without_each_take_eagers_path(make, dtype):
         return [{"input_ids": tokens(), "attention_mask": mask} for mask in masks]
 
     model = make().to(dtype)
-    fast = check(model, calls([8, 5, 8, 3, 8, 8, 8, 6, 7, 4, 5, 3]))
+    fast = check(model, calls([8, 5, 8, 3, 8, 8, 8, 6, 7, 4, 5, 3, 8, 8, 8, 8]))
     before = cg.explain(fast).replays
     check(model, calls([8, 2, 8, 7]), fast=fast)
     assert not ON_GPU or cg.explain(fast).replays == before + 4

@@ -46,6 +46,34 @@ def test_each_branch_is_replayed(condition, no_grad):
     compare(program, replayed="somehow")
 
 
+@pytest.mark.parametrize("paths", [2, 3, 4])
+@pytest.mark.parametrize("draws", [False, True])
+def test_paths_that_take_turns_are_all_replayed(paths, draws, no_grad):
+    def call(x, mask):
+        return nn.functional.dropout(x.mul_(2), training=draws)[mask].sin()
+
+    def program(wrap):
+        fast = wrap(call)
+        masks = [torch.arange(WIDTH, device=DEVICE) <= count for count in range(paths)]
+        inputs = [(randn(WIDTH), mask) for mask in masks * 12]
+        results = [fast(*it) for it in inputs[: -2 * paths]]
+        with wrap.replaying(2 * paths):
+            return results + [fast(*it) for it in inputs[-2 * paths :]], inputs, randn(3)
+
+    compare(program, replayed="somehow")
+
+
+def test_a_module_in_training_whose_branches_take_turns_has_a_pair_for_each():
+    def forward(model, x):
+        hidden = nn.functional.dropout(model.first(x), 0.2)
+        return model.second(hidden) if x[0, 0] > 0 else hidden.tanh()
+
+    def program(wrap):
+        return fit(wrap(Calls(forward, first=mlp(), second=mlp())), signed("+-" * 12))
+
+    compare(program, at_least=12)
+
+
 MASKED = {
     "nonzero": lambda x, mask: (mask.nonzero(), mask[0].nonzero(), (x > 100).nonzero()),
     "an index": lambda x, mask: x[mask] * 2,
