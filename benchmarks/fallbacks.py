@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 import random
 from collections.abc import Sequence
 from functools import partial
@@ -31,8 +30,7 @@ _WIDTH = 256
 class _ReadingLlama(LlamaForCausalLM):  # type: ignore[no-untyped-call]
     def forward(self, input_ids: Any) -> Any:
         output = super().forward(input_ids)
-        if math.isnan(output.logits[0, -1].float().sum().item()):
-            raise FloatingPointError("the logits are not numbers")
+        output.logits -= output.logits[0, -1].float().mean().item()
         return output
 
 
