@@ -11,8 +11,7 @@ namespace {
 
 bool is_stored(const Copy& store, cudaStream_t stream) {
   uint64_t word = 0;
-  check(cudaMemcpyAsync(&word, store.to, sizeof word, cudaMemcpyDefault, stream), "read a word");
-  check(cudaStreamSynchronize(stream), "read a word");
+  read_now(stream, {store.to, &word, sizeof word}, "read a word");
   return word == store.value;
 }
 

@@ -39,4 +39,9 @@ void copy_now(cudaStream_t stream, std::span<const Copy> copies) {
   }
 }
 
+void read_now(cudaStream_t stream, const Copy& copy, const char* purpose) {
+  check(cudaMemcpyAsync(copy.to, copy.from, copy.value, cudaMemcpyDefault, stream), purpose);
+  check(cudaStreamSynchronize(stream), purpose);
+}
+
 }  // namespace cudagraph_ext::detail

@@ -50,4 +50,7 @@ inline cudaError_t copy_on(cudaStream_t stream, const Copy& copy) {
 /// Makes copies of any kind, none of which reads what another writes, as a kernel on `stream`.
 void copy_now(cudaStream_t stream, std::span<const Copy> copies);
 
+/// Copies to the host, and waits for `stream`. `purpose` is as for `check`.
+void read_now(cudaStream_t stream, const Copy& copy, const char* purpose);
+
 }  // namespace cudagraph_ext::detail

@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "../compat/tensors.h"
+#include "../driver/copy.h"
 #include "../driver/error.h"
 #include "../policy/sizes.h"
 #include "tracer_context.h"
@@ -45,11 +46,8 @@ bool can_undo(const std::vector<OutsideStorage>& written, const CheckedReads& ch
 
 std::string bytes_now(Extent source) {
   std::string bytes(source.bytes(), '\0');
-  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-  check(
-      cudaMemcpyAsync(bytes.data(), pointer(source.begin), bytes.size(), cudaMemcpyDefault, stream),
-      "read a value");
-  check(cudaStreamSynchronize(stream), "read a value");
+  read_now(c10::cuda::getCurrentCUDAStream(), {pointer(source.begin), bytes.data(), bytes.size()},
+           "read a value");
   return bytes;
 }
 

@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "../../driver/copy.h"
 #include "../../driver/error.h"
 #include "../../driver/streams.h"
 #include "../../ir/words.h"
@@ -28,9 +29,7 @@ class Word {
     const auto storage = storage_.lock();
     if (!storage) return;
     at::DataPtr& data = storage->_mutable_data_ptr_no_checks();
-    check(cudaMemcpyAsync(&value_, data.get(), sizeof value_, cudaMemcpyDeviceToHost, stream),
-          "read the seed of attention's dropout");
-    check(cudaStreamSynchronize(stream), "read the seed of attention's dropout");
+    read_now(stream, {data.get(), &value_, sizeof value_}, "read the seed of attention's dropout");
     on_gpu_ = std::exchange(data, at::DataPtr(&value_, data.device()));
   }
 
