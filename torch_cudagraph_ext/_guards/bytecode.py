@@ -32,8 +32,17 @@ class Text:
         return frozenset((self.code.co_name, *self.code.co_names, *_strings(self.code.co_consts)))
 
     @functools.cached_property
+    def steps(self) -> list[dis.Instruction]:
+        """All its instructions, with the prefixes of long ones, to which a jump may lead."""
+        return list(dis.get_instructions(self.code))
+
+    def step_at(self, offset: int) -> int:
+        """The index of the one that a frame is running, given its `f_lasti`."""
+        return max(i for i, step in enumerate(self.steps) if step.offset <= offset)
+
+    @functools.cached_property
     def _instructions(self) -> list[dis.Instruction]:
-        return [i for i in dis.get_instructions(self.code) if i.opname != "EXTENDED_ARG"]
+        return [i for i in self.steps if i.opname != "EXTENDED_ARG"]
 
     @functools.cached_property
     def globals(self) -> frozenset[str]:

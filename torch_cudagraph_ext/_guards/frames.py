@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _C
+from . import bytecode
 from .containers import with_read
 
 Place = list[tuple[int, int]]
@@ -57,7 +58,7 @@ def catches_errors(frame: FrameType, base: FrameType | None) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_try(code: CodeType) -> bool:
-    names = (step.opname for step in dis.get_instructions(code))
+    names = (step.opname for step in bytecode.read(code).steps)
     return any(
         name == "SETUP_FINALLY" or (name == "PUSH_EXC_INFO" and after != "WITH_EXCEPT_START")
         for name, after in itertools.pairwise(names)
@@ -101,10 +102,9 @@ def with_reads(frame: FrameType, values: Any, reads: list[tuple[Argument, Tensor
     return function, tuple(positional), keywords
 
 
-@functools.lru_cache(maxsize=1024)
 def _steps_from(code: CodeType, offset: int) -> list[dis.Instruction]:
-    steps = list(dis.get_instructions(code))
-    return steps[max(i for i, step in enumerate(steps) if step.offset <= offset) :]
+    text = bytecode.read(code)
+    return text.steps[text.step_at(offset) :]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,14 +7,15 @@ as it is form a range.
 
 import builtins
 import dis
-import functools
 import inspect
 import math
 import operator
 import struct
-from collections.abc import Callable, Sequence
-from types import CodeType, FrameType, ModuleType, SimpleNamespace
+from collections.abc import Callable
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+
+from . import bytecode
 
 _OPERATORS = {
     "+": operator.add,
@@ -54,8 +55,8 @@ def uses_of_call(frame: FrameType, may_assign: Callable[[str], bool]) -> list[Us
     An attribute or a global that other code `may_assign` is no constant.
     """
     code = frame.f_code
-    steps = _steps(code)
-    at = max(i for i, step in enumerate(steps) if step.offset <= frame.f_lasti)
+    text = bytecode.read(code)
+    steps, at = text.steps, text.step_at(frame.f_lasti)
     variable = steps[at + 1].argval if steps[at + 1].opname == "STORE_FAST" else None
     if not steps[at].opname.startswith("CALL") or not _SEES_LOCALS.isdisjoint(code.co_names):
         return None
@@ -65,11 +66,6 @@ def uses_of_call(frame: FrameType, may_assign: Callable[[str], bool]) -> list[Us
         if index == at and variable is None:
             run.stack[-1:] = [_ITSELF]
     return None if _ITSELF in run.uses else run.uses
-
-
-@functools.lru_cache(maxsize=256)
-def _steps(code: CodeType) -> Sequence[dis.Instruction]:
-    return list(dis.get_instructions(code))
 
 
 class _Run:
@@ -83,7 +79,7 @@ class _Run:
         self.uses: list[Use] = []
         self.assigned = {
             name
-            for step in _steps(frame.f_code)
+            for step in bytecode.read(frame.f_code).steps
             if step.opname.startswith(("STORE_", "DELETE_"))
             for name in _names_in(step)
         }
