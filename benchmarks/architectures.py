@@ -9,9 +9,9 @@ import timm
 import torch
 import torchvision
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
-from benchmarks.workloads import DEVICE, integers
+from benchmarks.workloads import DEVICE, floats, integers
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -29,12 +29,8 @@ class Architecture:
     trains: bool = False
 
 
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device=DEVICE)
-
-
 def _images(side: int) -> Inputs:
-    return (_normal(2, 3, side, side),), {}
+    return (floats(2, 3, side, side),), {}
 
 
 def _vision(name: str, side: int = 224, *, trains: bool = False, **options: Any) -> Architecture:
@@ -73,22 +69,22 @@ def _translation() -> dict[str, Any]:
 
 
 def _pixels() -> dict[str, Any]:
-    return {"pixel_values": _normal(2, 3, 224, 224)}
+    return {"pixel_values": floats(2, 3, 224, 224)}
 
 
 def _speech() -> dict[str, Any]:
-    return {"input_values": _normal(2, 16000)}
+    return {"input_values": floats(2, 16000)}
 
 
 def _spectrogram() -> dict[str, Any]:
     return {
-        "input_features": _normal(1, 80, 3000),
+        "input_features": floats(1, 80, 3000),
         "decoder_input_ids": integers(_VOCABULARY, 1, 8),
     }
 
 
 def _sequences(count: int = 1) -> Inputs:
-    return tuple(_normal(32, 4, _WIDTH) for _ in range(count)), {}
+    return tuple(floats(32, 4, _WIDTH) for _ in range(count)), {}
 
 
 def _recurrent(kind: Callable[..., nn.Module], **options: Any) -> Architecture:
@@ -107,7 +103,7 @@ def _graph_network(name: str, *, trains: bool = False) -> Architecture:
 
         return getattr(models, name)(64, 128, _LAYERS, 16)
 
-    return Architecture(build, lambda: ((_normal(1000, 64), integers(1000, 2, 5000)), {}), trains)
+    return Architecture(build, lambda: ((floats(1000, 64), integers(1000, 2, 5000)), {}), trains)
 
 
 _STACK: dict[str, Any] = {

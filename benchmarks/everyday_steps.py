@@ -12,16 +12,12 @@ from torch import Tensor, nn
 
 from benchmarks.program import Program, Shape, Wrap
 from benchmarks.timing import Arguments, Call
-from benchmarks.workloads import DEVICE, integers, llama
+from benchmarks.workloads import DEVICE, floats, integers, llama
 
 _NEW_TOKENS = 16
 _VOCABULARY = 30_000
 _TRAINER_STEPS, _TRAINER_BATCH, _TRAINER_VOCABULARY = 6, 4, 4096
 _NODES, _EDGES = 2708, 10_556  # Cora's.
-
-
-def _floats(*shape: int) -> Tensor:
-    return torch.randn(shape, device=DEVICE)
 
 
 def _repeating(
@@ -97,7 +93,7 @@ def _ppo(wrap: Wrap) -> Call:
 
 
 def _rollout(shape: Shape) -> Arguments:
-    return _floats(*shape, 32), _floats(*shape, 8), _floats(*shape) - 11, _floats(*shape)
+    return floats(*shape, 32), floats(*shape, 8), floats(*shape) - 11, floats(*shape)
 
 
 def _scheduled(wrap: Wrap) -> Call:
@@ -207,16 +203,16 @@ STEP_PROGRAMS = {
         ),
         _prompt,
     ),
-    "generate_whisper": _generation(_whisper, lambda: _floats(1, 80, 3000).bfloat16()),
+    "generate_whisper": _generation(_whisper, lambda: floats(1, 80, 3000).bfloat16()),
     "ppo": _repeating(_ppo, _rollout, (256,), 200, trains=True),
     "scheduled": _repeating(
-        _scheduled, lambda shape: (_floats(*shape), _floats(*shape)), (8, 32, 128), 100, trains=True
+        _scheduled, lambda shape: (floats(*shape), floats(*shape)), (8, 32, 128), 100, trains=True
     ),
     "streaming": _repeating(
-        _streaming, lambda shape: (_floats(*shape),), (1, 128, 8), 200, stateful=True
+        _streaming, lambda shape: (floats(*shape),), (1, 128, 8), 200, stateful=True
     ),
     "emformer": _repeating(
-        _emformer, lambda shape: (_floats(*shape),), (1, 5, 256), 100, stateful=True
+        _emformer, lambda shape: (floats(*shape),), (1, 5, 256), 100, stateful=True
     ),
     "trainer": _repeating(
         _trainer,
@@ -229,7 +225,7 @@ STEP_PROGRAMS = {
     **{
         kind.lower(): _repeating(
             partial(_on_a_graph, kind),
-            lambda shape: (_floats(*shape),),
+            lambda shape: (floats(*shape),),
             (_NODES, 128),
             200,
             exact=False,

@@ -71,6 +71,11 @@ def llama(kind: Callable[[LlamaConfig], nn.Module] = LlamaForCausalLM, **changes
         return kind(llama_config(**changes)).bfloat16().eval()
 
 
+def floats(*shape: int) -> Tensor:
+    """Random values from the standard normal distribution."""
+    return torch.randn(shape, device=DEVICE)
+
+
 def integers(limit: int, *shape: int) -> Tensor:
     """Random tokens or labels below `limit`."""
     return torch.randint(limit, shape, device=DEVICE)
