@@ -12,7 +12,7 @@ from transformers import BertConfig, BertForSequenceClassification, BertModel
 
 import torch_cudagraph_ext as cg
 from benchmarks.everyday_steps import STEP_PROGRAMS
-from benchmarks.program import Program, Shape, Wrap
+from benchmarks.program import Program, Shape, Training, Wrap
 from benchmarks.timing import Arguments, Call
 from benchmarks.workloads import BERT_VOCABULARY, DEVICE, WORKLOADS, images, integers
 
@@ -83,7 +83,7 @@ def _fine_tuning(wrap: Wrap, *, whole_step: bool) -> Call:
         optimizer.step()
         return loss.detach()
 
-    return wrap(step) if whole_step else step
+    return Training(wrap(step) if whole_step else step, lambda: optimizer)
 
 
 def _training(steps: int, *, whole_step: bool) -> Program:

@@ -9,12 +9,13 @@ from statistics import fmean, quantiles
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import torch_cudagraph_ext as cg
 from benchmarks.everyday_programs import PROGRAMS
 from benchmarks.footprint import describe, mebibytes
 from benchmarks.processes import Row
-from benchmarks.program import Program
+from benchmarks.program import Program, Training
 from benchmarks.results import Record
 from benchmarks.timing import Arguments, Call, launches, time_calls
 from benchmarks.workloads import configure_torch
@@ -22,7 +23,7 @@ from benchmarks.workloads import configure_torch
 _TURNS = 10
 _CHECKED_CALLS = 40
 _TOLERANCE = 2e-2
-"""For last bits that padding changes, and that training then magnifies."""
+"""For last bits that padding changes."""
 
 
 def _start(program: Program, options: Any, wrappers: list[Any]) -> Call:
@@ -58,19 +59,22 @@ def _phase(row: Row, call: Call, inputs: Sequence[Arguments], wrappers: list[Any
     }
 
 
+def _outcome(call: Call, inputs: Sequence[Arguments]) -> list[torch.Tensor]:
+    results = [call(*arguments) for arguments in inputs]
+    return tree_leaves([results, call.state() if isinstance(call, Training) else []])
+
+
 def _agrees(program: Program, options: Any, call: Call, inputs: Sequence[Arguments]) -> bool:
-    """Whether it gives eager's bits, or with pads is close to them."""
-    if program.trains or program.stateful:  # It has moved on, so it begins again.
-        fresh, inputs = _start(program, options, []), list(inputs[:8]) * (2 if program.steps else 5)
-        results = [fresh(*arguments) for arguments in inputs]
-    else:
-        results = [call(*arguments) for arguments in inputs]
-    eager = _start(program, None, [])
-    expected = [eager(*arguments) for arguments in inputs]
-    exact = program.exact and "pad" not in options
+    """Whether results, weights and optimizer state have eager's bits, or with pads are close."""
+    torch.use_deterministic_algorithms(not program.exact)
+    if program.trains or program.stateful or not program.exact:  # It must begin again.
+        call = _start(program, options, [])
+        inputs = list(inputs[:8]) * (1 if program.steps else 5)
+    found = _outcome(call, inputs)
+    expected = _outcome(_start(program, None, []), inputs)
     return all(
-        torch.equal(a, b) if exact else bool((a - b).norm() <= _TOLERANCE * b.norm())
-        for a, b in zip(results, expected, strict=True)
+        bool((a - b).norm() <= _TOLERANCE * b.norm()) if "pad" in options else torch.equal(a, b)
+        for a, b in zip(found, expected, strict=True)
     )
 
 
@@ -97,8 +101,4 @@ def run(name: str, form: str, row: Row) -> None:
             row.record(launches=launches(call, steady[0]) / program.steps)
         if wrappers:
             row.record(wrapper=describe(wrappers[0]))
-            row.record(
-                agrees=_agrees(
-                    program, options, call, steady[: min(_CHECKED_CALLS, len(steady) // 4)]
-                )
-            )
+            row.record(agrees=_agrees(program, options, call, steady[:_CHECKED_CALLS]))

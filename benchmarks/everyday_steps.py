@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.program import Program, Shape, Wrap
+from benchmarks.program import Program, Shape, Training, Wrap
 from benchmarks.timing import Arguments, Call
 from benchmarks.workloads import DEVICE, floats, integers, llama
 
@@ -46,10 +46,10 @@ def _generating(make: Callable[[], nn.Module], wrap: Wrap) -> Call:
         logits.append(scores)
         return scores
 
-    def generate(prompt: Tensor) -> Tensor:
+    def generate(prompt: Tensor) -> list[Tensor]:
         logits.clear()
-        model.generate(prompt, logits_processor=transformers.LogitsProcessorList([note]), **lengths)
-        return torch.stack(logits)
+        processors = transformers.LogitsProcessorList([note])
+        return [model.generate(prompt, logits_processor=processors, **lengths), torch.stack(logits)]
 
     return generate
 
@@ -89,7 +89,7 @@ def _ppo(wrap: Wrap) -> Call:
         return loss.item()
 
     fast = wrap(update)
-    return lambda *batch: torch.tensor(fast(*batch))
+    return Training(lambda *batch: torch.tensor(fast(*batch)), lambda: optimizer)
 
 
 def _rollout(shape: Shape) -> Arguments:
@@ -116,7 +116,7 @@ def _scheduled(wrap: Wrap) -> Call:
         optimizer.param_groups[0]["lr"] = 1e-3 / next(steps) ** 0.5
         return fast(*batch)
 
-    return scheduled
+    return Training(scheduled, lambda: optimizer)
 
 
 class _CausalBlock(nn.Module):
@@ -177,7 +177,7 @@ def _trainer(wrap: Wrap) -> Call:
         arguments.gradient_checkpointing = False  # It stays on, and each start would add a hook.
         return torch.cat([it.detach().flatten() for it in model.parameters() if it.requires_grad])
 
-    return train
+    return Training(train, lambda: trainer.optimizer)  # type: ignore[arg-type,return-value]
 
 
 def _on_a_graph(kind: str, wrap: Wrap) -> Call:

@@ -4,10 +4,30 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from benchmarks.timing import Arguments, Call
 
 Wrap = Callable[[Any], Any]
 Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Training:
+    """A call that trains, with a way to the optimizer that it has stepped."""
+
+    call: Call
+    optimizer: Callable[[], torch.optim.Optimizer]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.call(*arguments)
+
+    def state(self) -> list[torch.Tensor]:
+        """The weights, and all that the optimizer keeps for each."""
+        optimizer = self.optimizer()
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        kept = [it for weight in weights for it in optimizer.state.get(weight, {}).values()]
+        return [it.detach() for it in (*weights, *kept)]
 
 
 @dataclass(frozen=True)
@@ -25,6 +45,7 @@ class Program:
     steps: int | None = None
     """In each call, if their launches are to be counted."""
     exact: bool = True
-    """Whether eager gives the same bits in each run, as kernels that add with atomics do not."""
+    """Whether eager gives the same bits in each run, which kernels that add with atomics do
+    only with deterministic algorithms."""
     forms: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"wrapped": {}})
     """The options of each wrapped form."""

@@ -9,7 +9,7 @@ from ._build import check_torch as _check_torch
 
 _check_torch()
 
-from . import _capture_status, _device_waits, _ops  # noqa: F401
+from . import _capture_status, _ops, _other_threads  # noqa: F401
 from ._build import cmake_prefix_path
 from ._C import (
     CaptureError,

@@ -34,7 +34,7 @@ Gate::Inside Gate::try_enter() {
 Gate::Inside Gate::enter() {
   std::unique_lock lock(mutex_);
   const auto is_open = [this] { return !closed_; };
-  if (torch::autograd::get_current_graph_task_id() < 0) {
+  if (!is_in_backward_pass()) {
     changed_.wait(lock, is_open);
   } else {
     changed_.wait_for(lock, kAutogradsPatience, is_open);
@@ -55,5 +55,12 @@ Gate& device_gate() {
   static auto* gate = new Gate;
   return *gate;
 }
+
+Gate& backward_gate() {
+  static auto* gate = new Gate;
+  return *gate;
+}
+
+bool is_in_backward_pass() { return torch::autograd::get_current_graph_task_id() >= 0; }
 
 }  // namespace cudagraph_ext::detail

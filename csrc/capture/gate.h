@@ -39,4 +39,9 @@ class Gate {
 /// the capture with it, so whoever is about to wait enters this first.
 Gate& device_gate();
 
+/// Closed during a capture that uses the leaves' gradient nodes. A backward pass that reached one
+/// of those would run on the capturing stream, so each outermost pass enters this first.
+Gate& backward_gate();
+bool is_in_backward_pass();
+
 }  // namespace cudagraph_ext::detail

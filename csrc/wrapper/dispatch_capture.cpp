@@ -255,8 +255,10 @@ void Dispatch::capture(const std::shared_ptr<Observation>& seen) {
   });
   bool may = memory && (padding_ == nullptr || padding_->trims);
   if (may) {
+    const bool uses_leaves = (seen->exclusive || seen->needs_tape) && !is_in_backward_pass();
     call_.frontend.unlocked([&] {
-      may = (!seen->exclusive || turn->try_close(cache_.gate)) && turn->try_close(device_gate());
+      may = (!seen->exclusive || turn->try_close(cache_.gate)) &&
+            (!uses_leaves || turn->try_close(backward_gate())) && turn->try_close(device_gate());
     });
   }
   if (!may) {

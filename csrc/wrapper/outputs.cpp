@@ -72,13 +72,21 @@ Outputs::Outputs(at::TensorList tensors, size_t first_lent, at::TensorList stage
 void Outputs::find_bases(at::TensorList tensors) {
   for (uint32_t i = 0; i < tensors_.size(); ++i) {
     Output& output = tensors_[i];
-    if (!tensors[i].defined() || tensors[i].requires_grad() || !tensors[i].is_view()) continue;
+    if (!tensors[i].defined() || !tensors[i].is_view()) continue;
+    const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensors[i]);
+    if (tensors[i].requires_grad()) {
+      // Autograd refuses a change in place to such a view, as to a part of a `split`.
+      const auto creation = meta->get_creation_meta();
+      if (output.kind != Kind::New || creation == torch::autograd::CreationMeta::DEFAULT) continue;
+      output.base = {std::nullopt, output.placement, creation};
+      has_views_ = true;
+      continue;
+    }
     const auto shares_buffer = [&](const Output& other) {
       return other.kind == Kind::New && other.sibling == output.sibling && &other != &output;
     };
     const bool shared = output.kind == Kind::New && !buffers_[output.index].lent &&
                         std::ranges::any_of(tensors_, shares_buffer);
-    const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensors[i]);
     const at::Tensor& base = meta->get_backward_view().base_;
     if ((!shared && output.kind != Kind::InputView) || base.requires_grad() ||
         base.dtype() != tensors[i].dtype()) {

@@ -291,3 +291,46 @@ def test_a_side_stream_that_the_caller_joins_keeps_its_order():
         return results
 
     compare(program, replayed=None)
+
+
+@pytest.mark.gpu
+def test_another_thread_keeps_its_own_work_on_a_side_stream_of_the_call():
+    def program(wrap):
+        model, total, added = Forked(keeps_stream=True), randn(1).zero_(), []
+        fast, inputs = wrap(model), [x for rows in range(1, 9) for x in batches(rows=rows)]
+        torch.cuda.synchronize()
+
+        def count():
+            with torch.cuda.stream(model.side):
+                added.append(total.add_(1) is total)
+
+        with repeated_on_another_thread(count):
+            results = [fast(x) for x in inputs]
+        torch.cuda.synchronize()
+        assert total.item() == len(added)
+        return results
+
+    compare(program, at_least=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_another_thread_takes_gradients_of_the_same_leaves_during_captures(whole_step):
+    def program(wrap):
+        model, probe = nn.Sequential(*[mlp() for _ in range(8)]), randn(4, WIDTH)
+
+        def gradient(output):
+            return torch.autograd.grad(output.sum(), list(model.parameters()))[0]
+
+        @torch.enable_grad()
+        def check():
+            assert torch.equal(gradient(model(probe)), expected)
+
+        fast = wrap((lambda x: gradient(model(x))) if whole_step else (lambda x: model(x)))
+        inputs = [x for rows in range(1, 9) for x in batches(rows=rows)]
+        with torch.enable_grad():
+            expected = gradient(model(probe))
+            with repeated_on_another_thread(check):
+                return [fast(x) if whole_step else gradient(fast(x)) for x in inputs]
+
+    compare(program, at_least=4)

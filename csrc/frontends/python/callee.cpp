@@ -167,10 +167,12 @@ struct BetweenCaptures {
   void enter() {
     const Tracer* tracer = Tracer::current();
     const bool own = CaptureTurn::is_this_threads() || (tracer != nullptr && tracer->captures());
-    if (!own) inside = device_gate().enter();
+    if (own || (backward && is_in_backward_pass())) return;
+    inside = (backward ? backward_gate() : device_gate()).enter();
   }
 
-  Gate::Inside inside;
+  bool backward = false;  ///< It runs a backward pass, and does not wait for the device.
+  Gate::Inside inside{};
 };
 
 }  // namespace
@@ -202,13 +204,14 @@ void bind_wrapper(py::module_& module) {
     const Tracer* tracer = Tracer::current();
     return tracer != nullptr && tracer->hides_capture();
   });
+  module.def("_stream_for_event", PythonMonitor::stream_for_event);
   module.attr("_HAS_CALL_EVENTS") = kHasCallEvents;
   module.def("_native_class_name", [](const py::type& type) {
     return native_class_name(reinterpret_cast<PyTypeObject*>(type.ptr()));
   });
   module.def("_objection_to_unseen_call", objection_to_unseen_call);
   py::class_<BetweenCaptures>(module, "_BetweenCaptures")
-      .def(py::init())
+      .def(py::init<bool>())
       .def("__enter__", &BetweenCaptures::enter, py::call_guard<py::gil_scoped_release>())
       .def("__exit__", [](BetweenCaptures& self, const py::args&) { self.inside.reset(); });
   monitor_factory() = [] {

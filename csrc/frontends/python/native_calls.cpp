@@ -226,7 +226,7 @@ Reason objection_to(NativeRole role, const std::string& name) {
     case NativeRole::RecordsEvent:
     case NativeRole::AwaitsEvent:
       return because("shares a CUDA event with the code outside it",
-                     "Record and wait for that event outside the call.");
+                     "Use it outside the call, or keep it inside, on torch.cuda's streams.");
     default:
       return because("calls " + name + ", which is not known to do the same every time",
                      "Call it outside the wrapped call, and pass its result as an argument.");

@@ -27,7 +27,6 @@ enum class NativeRole : uint8_t {
   TakesStorage,
   GetsAttribute,
   SetsStream,
-  JoinsStreams,
   RecordsEvent,
   AwaitsEvent,
   Reads,

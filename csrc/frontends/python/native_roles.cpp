@@ -54,7 +54,7 @@ constexpr Row kRows[] = {
     {Waits, "torch.Event", "synchronize query elapsed_time"},
     {RecordsEvent, "torch._C._CudaEventBase", "record"},
     {AwaitsEvent, "torch._C._CudaEventBase", "wait"},
-    {JoinsStreams, "torch.Stream", "wait_stream"},
+    {AwaitsEvent, "torch.Stream", "wait_stream"},
     {SetsStream, "torch._C", "_cuda_setStream _accelerator_setStream"},
     {SetsStream, "torch.Stream", "__enter__ __exit__"},
     {Seeds, "torch._C.Generator", "manual_seed seed set_offset get_offset __new__ graphsafe_*"},

@@ -55,6 +55,8 @@ class PythonMonitor : public EffectMonitor {
 
   /// Calls a function with its arguments and keywords, as a call step if this thread is followed.
   static py::object call_step(const py::tuple& values);
+  /// Where to record or await an event that is meant for `stream`: in a wrapper's capture, on that.
+  static py::object stream_for_event(const py::object& stream);
 
  private:
   class Step;

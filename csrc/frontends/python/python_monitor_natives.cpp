@@ -1,5 +1,6 @@
 // What a monitor makes of the native functions that a call runs.
 
+#include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/Stream.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -167,7 +168,6 @@ void PythonMonitor::judge(const NativeCall& call, const KnownNative& native, PyF
       if (role == roles_.end() || role->second != Role::ComputesNames) return;
       return call.subject == nullptr ? note_locals(frame) : note_type(frame, call.subject);
     }
-    case NativeRole::JoinsStreams:
     case NativeRole::RecordsEvent:
     case NativeRole::AwaitsEvent:
       return judge_event(call, native, frame);
@@ -213,13 +213,22 @@ void PythonMonitor::judge_input_use(const NativeCall& call, const KnownNative& n
   }
 }
 
+py::object PythonMonitor::stream_for_event(const py::object& stream) {
+  const Tracer* tracer = Tracer::current();
+  if (tracer == nullptr || !tracer->hides_capture() || !note_stream(stream.ptr())) return stream;
+  // The capture's own is always the current one. This class runs no Python that a monitor would
+  // see.
+  const c10::StreamData3 own = c10::cuda::getCurrentCUDAStream().pack3();
+  return py::module_::import("torch._C")
+      .attr("_CudaStreamBase")(py::arg("stream_id") = own.stream_id,
+                               py::arg("device_index") = int{own.device_index},
+                               py::arg("device_type") = static_cast<int>(own.device_type));
+}
+
 /// An event inside a capture is only an edge of the graph, and stands for nothing afterwards.
 void PythonMonitor::judge_event(const NativeCall& call, const KnownNative& native,
                                 PyFrameObject* frame) {
-  // The stream that the other waits for has been seen to fork, or is the caller's.
-  if (native.role == NativeRole::JoinsStreams && note_stream(call.subject)) return;
-  const bool known = native.role != NativeRole::JoinsStreams && call.subject != nullptr &&
-                     is_in(frame, "torch/cuda/streams.py") &&
+  const bool known = call.subject != nullptr && is_in(frame, "torch/cuda/streams.py") &&
                      note_stream(local_of(frame, "stream").ptr());
   if (known && native.role == NativeRole::RecordsEvent) {
     found_->events.try_emplace(call.subject, borrowed(call.subject));

@@ -130,3 +130,18 @@ def test_an_attribute_of_an_input_is_seen():
         return results
 
     compare(program, replayed=None)
+
+
+@pytest.mark.parametrize("parts", [lambda y: y.chunk(2, 1)[0], lambda y: y.unbind()[1]])
+def test_a_part_of_a_split_refuses_a_change_in_place_as_in_eager(parts):
+    def program(wrap):
+        model, gradients = mlp(), []
+        fast = wrap(lambda x: parts(model(x)))
+        for x in batches():
+            part = fast(x)
+            with pytest.raises(RuntimeError, match="returns multiple views"):
+                part.mul_(2)
+            gradients.append(torch.autograd.grad(part.sum(), list(model.parameters())))
+        return gradients
+
+    compare(program)
