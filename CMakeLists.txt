@@ -27,16 +27,16 @@ endfunction()
 # The engine. Its lowest folders compile without torch's precompiled headers.
 
 add_library(cudagraph_ext_plain OBJECT)
-add_folders(cudagraph_ext_plain csrc/ir csrc/passes csrc/policy)
+add_folders(cudagraph_ext_plain csrc/ir csrc/passes csrc/passes/fusion csrc/policy)
 
 add_library(cudagraph_ext_driver OBJECT)
 add_folders(cudagraph_ext_driver csrc/driver)
 target_link_libraries(cudagraph_ext_driver PRIVATE cudagraph_ext::torch)
 
 add_library(cudagraph_ext SHARED)
-add_folders(cudagraph_ext csrc/compat csrc/trace csrc/capture csrc/capture/random csrc/exec
-            csrc/graph csrc/wrapper csrc/wrapper/autograd csrc/wrapper/cache csrc/wrapper/padding
-            csrc/wrapper/steps csrc/frontends/ops csrc/frontends/torchscript)
+add_folders(cudagraph_ext csrc/compat csrc/trace csrc/codegen csrc/capture csrc/capture/random
+            csrc/exec csrc/graph csrc/wrapper csrc/wrapper/autograd csrc/wrapper/cache
+            csrc/wrapper/padding csrc/wrapper/steps csrc/frontends/ops csrc/frontends/torchscript)
 target_link_libraries(cudagraph_ext
   PRIVATE cudagraph_ext_plain cudagraph_ext_driver ${CMAKE_DL_LIBS}
   PUBLIC cudagraph_ext::torch)

@@ -17,8 +17,6 @@ from benchmarks.report import COMPILING_PEERS
 from benchmarks.timing import time_calls, time_in_turns
 from benchmarks.workloads import WORKLOADS, configure_torch
 
-# Enough for a wrapper to warm up, capture, try both forms of its graph and keep one.
-SETTLING_CALLS = 25
 _CHECKED_INPUTS = 50
 _ROTATED_INPUTS = 4
 _COMPILE_THREADS = 3
@@ -79,9 +77,7 @@ class _Contest:
         for name in self.names:
             if name not in COMPILING_PEERS:
                 with self.row.step(f"memory of {name}"):
-                    figures = measure_memory(
-                        MAKERS[name], self.model, self.few_inputs, SETTLING_CALLS
-                    )
+                    figures = measure_memory(MAKERS[name], self.model, self.few_inputs)
                     if name == "graphed_callables":
                         del figures["left_mib"]  # Its graphs live in the model itself.
                     self.note(name, **figures)
@@ -103,7 +99,7 @@ class _Contest:
         for name in [name for name, peer in self.peers.items() if peer.wrapper is not None]:
             peer = self.peers.pop(name)
             with self.row.step(f"settle {name}"):
-                settling[name] = time_calls(peer.call, self.inputs, SETTLING_CALLS)
+                settling[name] = peers.settle(peer, self.inputs)
                 self.peers[name] = peer
         with self.row.step("time"):
             calls = {name: peer.call for name, peer in self.peers.items()}
@@ -130,7 +126,7 @@ class _Contest:
                 cg._C._scramble_overlap(True)
                 try:
                     peer = MAKERS[name](self.copy_model(), self.inputs[0])
-                    time_calls(peer.call, self.inputs, SETTLING_CALLS)
+                    peers.settle(peer, self.inputs)
                     checks = equality.compare({name: peer}, self.eager, self.inputs[:10])
                 finally:
                     cg._C._scramble_overlap(False)
@@ -155,7 +151,8 @@ def run(workload: str, plan: Plan, row: Row) -> None:
         contest.time()
     if plan.checks:
         by_hand = [] if contest.other_path else ["by_hand"]
-        contest.check([*by_hand, "wrapped", "wrapped_plain", "wrapped_module"], contest.eager)
+        ours = ["wrapped", "wrapped_plain", "wrapped_unfused", "wrapped_module"]
+        contest.check([*by_hand, *ours], contest.eager)
         if "wrapped_compiled" in contest.peers:
             contest.check(["wrapped_compiled"], contest.compiled)
     if plan.stress_calls:

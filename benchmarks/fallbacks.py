@@ -15,7 +15,6 @@ from transformers import LlamaForCausalLM, StaticCache
 
 import torch_cudagraph_ext as cg
 from benchmarks import equality, peers
-from benchmarks.contest import SETTLING_CALLS
 from benchmarks.footprint import describe, held_bytes, mebibytes
 from benchmarks.processes import Row
 from benchmarks.timing import Arguments, Call, time_call, time_calls, time_in_turns
@@ -62,8 +61,8 @@ def item(row: Row) -> None:
     time_calls(reference.call, inputs, 1)
     calls = {"whole": whole.call, "checking": checking.call, "reading": reading.call}
     with row.alone():
-        for call in calls.values():
-            time_calls(call, inputs, 2 * SETTLING_CALLS)
+        for peer in (whole, checking, reading):
+            peers.settle(peer, inputs)
         times = time_in_turns(calls, inputs, 0.1)
     wrapper = describe(reading.wrapper)
     locations = [Path(reason["location"]).name for reason in wrapper["reasons"]]

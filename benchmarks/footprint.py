@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import torch_cudagraph_ext as cg
-from benchmarks.peers import Peer, free_cublas_workspaces
+from benchmarks.peers import Peer, free_cublas_workspaces, settle
 from benchmarks.results import Record
 from benchmarks.timing import Arguments, time_calls
 
@@ -33,7 +33,6 @@ def measure_memory(
     make: Callable[[nn.Module, Arguments], Peer],
     model: nn.Module,
     inputs: Sequence[Arguments],
-    settling_calls: int,
 ) -> Record:
     """Make a peer of a copy of the model, run it and drop it. No other peer may be at work.
 
@@ -46,7 +45,10 @@ def measure_memory(
     baseline = held_bytes(model)
     torch.cuda.reset_peak_memory_stats()
     peer = make(model, inputs[0])
-    time_calls(peer.call, inputs, 1 if peer.wrapper is None else settling_calls)
+    if peer.wrapper is None:
+        time_calls(peer.call, inputs, 1)
+    else:
+        settle(peer, inputs)
     setup_peak = torch.cuda.max_memory_reserved()
     graphs = held_bytes(model)
     torch.cuda.reset_peak_memory_stats()
@@ -71,6 +73,7 @@ def describe(wrapper: Any) -> Record:
         "segments": len(report.segments),
         "graphs": len(graphs),
         "nodes": sum(graph.node_count for graph in graphs),
+        "launched": sum(graph.launched_node_count for graph in graphs),
         "edges": sum(graph.edge_count for graph in graphs),
         "overlap": any(graph.optimization_count > 0 for graph in graphs),
         "reported_mib": mebibytes(sum(graph.memory_bytes for graph in graphs)),

@@ -1,7 +1,7 @@
 """The ways to run a workload: ours, and those that we are measured against."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import torch_cudagraph_ext as cg
-from benchmarks.timing import Arguments, Call
+from benchmarks.timing import Arguments, Call, time_calls
 
+# Enough for a wrapper to come to a new form of its graph, try both and keep one.
+SETTLING_CALLS = 18
 _WARM_UP_CALLS = 3
 
 
@@ -22,6 +24,13 @@ class Peer:
     call: Call
     model: nn.Module
     wrapper: Any = None
+
+
+def settle(peer: Peer, inputs: Sequence[Arguments]) -> list[float]:
+    """Bring a wrapper to its final form, and return the seconds of each call that this took."""
+    seconds = time_calls(peer.call, inputs, SETTLING_CALLS)
+    cg.settle(peer.wrapper)
+    return seconds + time_calls(peer.call, inputs, SETTLING_CALLS)
 
 
 def whole_call(model: nn.Module) -> Call:
@@ -134,6 +143,11 @@ def wrapped_plain(model: nn.Module, sample: Arguments) -> Peer:
     return Peer(wrapper, model, wrapper)
 
 
+def wrapped_unfused(model: nn.Module, sample: Arguments) -> Peer:
+    wrapper = cg.graphed(whole_call(model), fuse=False)
+    return Peer(wrapper, model, wrapper)
+
+
 def wrapped_module(model: nn.Module, sample: Arguments) -> Peer:
     wrapper = cg.graphed(model)
     return Peer(whole_call(wrapper), model, wrapper)
@@ -148,6 +162,7 @@ MAKERS: dict[str, Callable[[nn.Module, Arguments], Peer]] = {
     "graphed_callables": graphed_callables,
     "wrapped": wrapped,
     "wrapped_plain": wrapped_plain,
+    "wrapped_unfused": wrapped_unfused,
     "wrapped_module": wrapped_module,
     "wrapped_compiled": wrapped,
 }

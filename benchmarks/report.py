@@ -14,7 +14,8 @@ PEERS = {
     "eager": "eager",
     "graphed_callables": "graphed callables",
     "by_hand": "by hand",
-    "wrapped_plain": "wrapped, no overlap",
+    "wrapped_plain": "wrapped, as captured",
+    "wrapped_unfused": "wrapped, unfused",
     "wrapped_module": "wrapped module",
     "wrapped": "wrapped",
     "reduce_overhead": "reduce-overhead",
@@ -28,9 +29,11 @@ _RATIOS = [
     ("eager", "wrapped", "us"),
     ("wrapped", "by_hand", "us"),
     ("wrapped_plain", "by_hand", "us"),
+    ("wrapped_unfused", "by_hand", "us"),
     ("wrapped", "by_hand", "host_us"),
     ("wrapped_module", "graphed_callables", "us"),
     ("wrapped_compiled", "compiled_by_hand", "us"),
+    ("reduce_overhead", "wrapped", "us"),
     ("reduce_overhead", "wrapped_compiled", "us"),
 ]
 
@@ -107,6 +110,7 @@ def _check_text(check: Record) -> str:
 def _wrappers(runs: Sequence[Record]) -> str:
     columns = {
         "nodes": ("nodes", ","),
+        "launched": ("launched", ","),
         "edges": ("edges", ","),
         "overlap": ("overlap kept", ""),
         "setup_s": ("set-up, s", ".2f"),

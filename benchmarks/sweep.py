@@ -49,6 +49,7 @@ def _line(name: str, row: Record, reason_width: int) -> list[str]:
         cell(row.get("in_graphs"), ".0%"),
         cell(wrapper.get("segments")),
         cell(row.get("speed_up"), ".2f"),
+        cell(row.get("fusion_speed_up"), ".2f"),
         cell(reasons[0]["cause"][:reason_width]) if reasons else "",
     ]
 
@@ -71,6 +72,7 @@ def markdown(run: Record, reason_width: int) -> str:
         "kernels in graphs",
         "segments",
         "speed-up",
+        "of that from fusion",
         "first reason",
     ]
     body = results.table(header, [_line(name, row, reason_width) for name, row in rows.items()])
@@ -81,11 +83,13 @@ def markdown(run: Record, reason_width: int) -> str:
     totals = (
         f"Of {len(rows)} rows, {right} agree with eager and {mostly} run most kernels in graphs."
     )
-    speed_ups = {name: row["speed_up"] for name, row in rows.items() if "speed_up" in row}
-    if speed_ups:
+    for key, subject in (("speed_up", "The speed-up"), ("fusion_speed_up", "That from fusion")):
+        speed_ups = {name: row[key] for name, row in rows.items() if key in row}
+        if not speed_ups:
+            continue
         slowest = min(speed_ups, key=speed_ups.__getitem__)
         totals += (
-            f" The speed-up is {geometric_mean(speed_ups.values()):.2f} in the geometric mean,"
+            f" {subject} is {geometric_mean(speed_ups.values()):.2f} in the geometric mean,"
             f" and {speed_ups[slowest]:.2f} at the least ({slowest})."
         )
     return "\n\n".join([results.provenance(run), body, totals, *faults(run)])

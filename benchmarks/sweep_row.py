@@ -15,13 +15,12 @@ import torch_cudagraph_ext as cg
 from benchmarks import equality
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.footprint import describe
-from benchmarks.peers import Peer
+from benchmarks.peers import SETTLING_CALLS, Peer, settle
 from benchmarks.processes import Row
 from benchmarks.results import Record
 from benchmarks.timing import Arguments, Call, launches, speed_up, time_calls, time_in_turns
 from benchmarks.workloads import DEVICE, configure_torch
 
-_WARM_UP_CALLS = 18
 # Segments are found one level of modules at a time, with a few calls for each.
 _SEGMENT_CALLS = 16
 _INPUTS = 4
@@ -62,7 +61,7 @@ def _compare(wrapped: Peer, eager: Peer, inputs: list[Arguments]) -> Record:
     return equality.compare(ours, _seeded(eager), seeded)["wrapped"]
 
 
-def _time(eager: Call, wrapped: Call, inputs: list[Arguments], closely: bool) -> dict[str, Record]:
+def _time(calls: dict[str, Call], inputs: list[Arguments], closely: bool) -> dict[str, Record]:
     """A call that stays partly eager may differ from eager by less than the host's speed varies.
 
     So it is timed `closely`: for longer, and in as many turns of two calls as fit.
@@ -70,33 +69,43 @@ def _time(eager: Call, wrapped: Call, inputs: list[Arguments], closely: bool) ->
     seconds, rounds = 0.12, 3
     if closely:
         seconds = 3
-        rounds = max(60, round(seconds / 2 / median(time_calls(eager, inputs, 5))))
-    return time_in_turns({"eager": eager, "wrapped": wrapped}, inputs, seconds, rounds)
+        rounds = max(60, round(seconds / 2 / median(time_calls(calls["eager"], inputs, 5))))
+    return time_in_turns(calls, inputs, seconds, rounds)
+
+
+def _wrap(original: nn.Module, inputs: list[Arguments], *, fuse: bool) -> Peer:
+    """A wrapped copy, in its final form."""
+    model = copy.deepcopy(original).to(DEVICE)
+    wrapper = cg.graphed(model, fuse=fuse)
+    peer = Peer(_whole_call(wrapper), model, wrapper)
+    time_calls(peer.call, inputs, SETTLING_CALLS)
+    if cg.explain(wrapper).reasons:
+        time_calls(peer.call, inputs, _SEGMENT_CALLS)
+    settle(peer, inputs)
+    return peer
 
 
 def run(name: str, trains: bool, row: Row) -> None:
     """Measure one architecture, for inference or as a wrapped module in training."""
     configure_torch(gradients=trains)
     architecture = ARCHITECTURES[name]
-    # Both sides are copies, since a small model's copy can run 2% faster than its original.
+    # All sides are copies, since a small model's copy can run 2% faster than its original.
     original = architecture.build().train(trains)
-    model, twin = (copy.deepcopy(original).to(DEVICE) for _ in range(2))
-    wrapper = cg.graphed(twin)
-    eager, wrapped = Peer(_whole_call(model), model), Peer(_whole_call(wrapper), twin, wrapper)
+    model = copy.deepcopy(original).to(DEVICE)
+    eager = Peer(_whole_call(model), model)
     inputs: list[Arguments] = [architecture.inputs() for _ in range(_INPUTS)]
 
     row.record(step="warm up eager")
     time_calls(eager.call, inputs, 2)
     row.record(step="warm up wrapped")
-    time_calls(wrapped.call, inputs, _WARM_UP_CALLS)
-    partly_eager = bool(cg.explain(wrapper).reasons)
-    if partly_eager:
-        time_calls(wrapped.call, inputs, _SEGMENT_CALLS)
+    wrapped, unfused = (_wrap(original, inputs, fuse=fuse) for fuse in (True, False))
     with row.alone(), row.step("time"):
-        times = _time(eager.call, wrapped.call, inputs, closely=partly_eager)
+        calls = {"eager": eager.call, "wrapped": wrapped.call, "unfused": unfused.call}
+        times = _time(calls, inputs, closely=bool(cg.explain(wrapped.wrapper).reasons))
+        row.record(fusion_speed_up=speed_up(times["wrapped"], over=times["unfused"]))
         row.record(times=times, speed_up=speed_up(times["wrapped"], over=times["eager"]))
     with row.step("describe"):
-        row.record(wrapper=describe(wrapper))
+        row.record(wrapper=describe(wrapped.wrapper))
     with row.step("compare"):
         row.record(check=_compare(wrapped, eager, inputs))
     # Last, as the profiler slows every launch for the rest of the process.

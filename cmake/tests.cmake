@@ -18,16 +18,18 @@ file(ARCHIVE_EXTRACT INPUT "${recorded}" DESTINATION "${PROJECT_BINARY_DIR}/prog
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${recorded}")
 
 add_executable(plain_tests)
-add_folders(plain_tests tests/ir tests/passes tests/policy)
+add_folders(plain_tests tests/ir tests/passes tests/passes/fusion tests/policy)
 target_link_libraries(plain_tests PRIVATE cudagraph_ext_plain ${gtest_libraries})
 target_compile_definitions(plain_tests PRIVATE
   RECORDED_PROGRAMS="${PROJECT_BINARY_DIR}/programs"
   CONTRIBUTORS_GUIDE="${PROJECT_SOURCE_DIR}/docs/contributing.md")
 
 add_executable(engine_tests)
-add_folders(engine_tests tests/trace tests/graph tests/frontends/torchscript)
+add_folders(engine_tests tests/trace tests/codegen tests/graph tests/frontends/torchscript)
 link_engine(engine_tests)
 target_link_libraries(engine_tests PRIVATE ${gtest_libraries})
+set_property(SOURCE tests/codegen/codegen_test.cpp PROPERTY COMPILE_DEFINITIONS
+             RECORDED_PROGRAMS="${PROJECT_BINARY_DIR}/programs")
 
 # One process for each program, since loading torch takes longer than most tests.
 foreach(program plain_tests engine_tests)

@@ -8,8 +8,7 @@ import sys
 import tarfile
 
 import torch_cudagraph_ext as cg
-from benchmarks.contest import SETTLING_CALLS
-from benchmarks.peers import MAKERS
+from benchmarks.peers import MAKERS, SETTLING_CALLS
 from benchmarks.timing import time_calls
 from benchmarks.workloads import WORKLOADS, configure_torch
 

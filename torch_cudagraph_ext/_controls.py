@@ -48,7 +48,10 @@ def freeze(wrapper: object) -> None:
 
 
 def settle(wrapper: object) -> None:
-    """Wait for a wrapper's work on other threads, so that its graphs have their final form."""
+    """Wait for a wrapper's work on other threads, so that its graphs take their final form.
+
+    A graph's next replay checks its fused kernels, and those after that run them.
+    """
     _engine(wrapper, "settle").settle()
 
 

@@ -22,6 +22,7 @@ def graphed(
     max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
+    fuse: bool = True,
     attributes: Iterable[Rule] = (),
     pad: Pad | Iterable[Pad] = (),
 ) -> _Target: ...
@@ -36,6 +37,7 @@ def graphed(
     max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
+    fuse: bool = True,
     attributes: Iterable[Rule] = (),
     pad: Pad | Iterable[Pad] = (),
 ) -> Callable[[_Target], _Target]: ...
@@ -50,6 +52,7 @@ def graphed(
     max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
+    fuse: bool = True,
     attributes: Iterable[Rule] = (),
     pad: Pad | Iterable[Pad] = (),
 ) -> Any:
@@ -67,7 +70,9 @@ def graphed(
         max_graphs: How many signatures it keeps. Beyond that, one gets in only by being used
             clearly more than another. By default only memory bounds them.
         max_memory: The bytes of graph memory that it may hold. By default a quarter of the GPU's.
-        optimize: Let independent kernels overlap, where that proves faster.
+        optimize: Let independent kernels overlap, where that proves faster. Without it, a graph
+            runs as it was captured.
+        fuse: Also run small kernels as one, with the same bits. Other threads compile those.
         attributes: Pairs of node filters and a `KernelNodeAttribute`, for every graph that it
             captures: ``[({"module": "encoder.*"}, KernelNodeAttribute.priority(-5))]``.
         pad: `Pad`s, for inputs that come in more shapes than they repeat.
@@ -79,6 +84,7 @@ def graphed(
         max_graphs=max_graphs,
         max_memory=max_memory,
         optimize=optimize,
+        fuse=fuse,
         attributes=attributes,
         pad=pad,
     )

@@ -21,6 +21,7 @@ def script(
     max_graphs: int | None = None,
     max_memory: int | None = None,
     optimize: bool = True,
+    fuse: bool = True,
     attributes: Iterable[Rule] = (),
     pad: Pad | Iterable[Pad] = (),
 ) -> torch.jit.ScriptModule:
@@ -47,6 +48,7 @@ def script(
         max_graphs=max_graphs,
         max_memory=max_memory,
         optimize=optimize,
+        fuse=fuse,
         attributes=attributes,
         pad=pad,
     )

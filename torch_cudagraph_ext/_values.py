@@ -71,9 +71,10 @@ class DeviceSelectionStrategy(_Choice):
 class GraphStatistics:
     """A graph's counts and times at one moment.
 
-    Dates are in UTC. `node_count` and `edge_count` are of the graph as it now runs. The two times
-    are GPU time of the replays that have finished. `error_count` counts the captures, replays and
-    changes that failed. `memory_bytes` is the size of its pool, which other graphs may share.
+    Dates are in UTC. `launched_node_count` is what fusion leaves of `node_count`, and `edge_count`
+    is of the graph as it now runs. The two times are GPU time of the replays that have finished.
+    `error_count` counts the captures, replays and changes that failed. `memory_bytes` is the size
+    of its pool, which other graphs may share.
     """
 
     name: str
@@ -82,6 +83,7 @@ class GraphStatistics:
     created_at: datetime
     last_executed_at: datetime | None
     node_count: int
+    launched_node_count: int
     edge_count: int
     execution_count: int
     instantiation_count: int

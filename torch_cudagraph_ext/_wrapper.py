@@ -13,8 +13,8 @@ from . import _C, _pad
 from ._guards.kinds import Proxy
 from ._segments import TargetInfo
 
-FORMAT_VERSION = 2
-"""Of a pickled wrapper. Format 1 has no `pad`."""
+FORMAT_VERSION = 3
+"""Of a pickled wrapper. Format 2 has no `fuse`, and format 1 no `pad` either."""
 
 _EXPECTED = "graphed takes a module, a function or a method"
 
@@ -31,6 +31,7 @@ class Options:
     max_graphs: int | None
     max_memory: int | None
     optimize: bool
+    fuse: bool
     attributes: tuple[Rule, ...]
     pad: tuple[_pad.Pad, ...]
 
@@ -41,7 +42,7 @@ class Options:
                 raise TypeError(f"{option} must be {expected}; found {given[option]!r}")
 
         require("name", isinstance(given["name"], str | None), "a str or None")
-        for option in ("strict", "optimize"):
+        for option in ("strict", "optimize", "fuse"):
             require(option, given[option] in (True, False), "True or False")
             given[option] = bool(given[option])
         for option in ("warmup", "max_graphs", "max_memory"):
@@ -67,6 +68,7 @@ class Options:
             self.max_graphs,
             self.max_memory,
             self.optimize,
+            self.fuse,
             list(self.attributes),
             [_pad.for_engine(pad) for pad in self.pad],
         )
@@ -126,4 +128,4 @@ def restore(version: int, target: Callable[..., Any], options: dict[str, Any]) -
             f"format {FORMAT_VERSION}. Upgrade the package."
         )
     pads = [_pad.from_fields(fields) for fields in options.get("pad", ())]
-    return wrap(target, Options.of(**{**options, "pad": pads}))
+    return wrap(target, Options.of(**{"fuse": True, **options, "pad": pads}))

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,9 @@ std::vector<DeviceFacts> describe_devices(int count);
 std::pair<int, int> current_priority_range();
 
 bool has_clusters(int device);
+
+/// As "sm_90".
+std::string architecture_of(int device);
 
 /// Of the current device.
 size_t free_device_bytes();

@@ -11,6 +11,7 @@
 #include <memory>
 #include <numeric>
 #include <system_error>
+#include <tuple>
 
 #include "error.h"
 #include "library.h"
@@ -29,6 +30,9 @@ struct Driver {
   DRIVER_FUNCTION(get_attribute, cuGraphKernelNodeGetAttribute, 11000);
   DRIVER_FUNCTION(set_attribute, cuGraphKernelNodeSetAttribute, 11000);
   DRIVER_FUNCTION(dependencies, cuGraphNodeGetDependencies, 12030);
+  DRIVER_FUNCTION(load_module, cuModuleLoadData, 2000);
+  DRIVER_FUNCTION(module_function, cuModuleGetFunction, 2000);
+  DRIVER_FUNCTION(add_kernel, cuGraphAddKernelNode, 12000);
   DRIVER_FUNCTION(print_dot, cuGraphDebugDotPrint, 11030);
 };
 
@@ -102,6 +106,33 @@ std::vector<uintptr_t> parameter_words(const Kernel& kernel, ParameterSizes& kno
 }
 
 }  // namespace
+
+void* load_function(const std::string& cubin, const std::string& name) {
+  CUmodule module = nullptr;
+  CUfunction function = nullptr;
+  check_driver(driver().load_module(&module, cubin.data()), "load a generated kernel");
+  check_driver(driver().module_function(&function, module, name.c_str()),
+               "find a generated kernel");
+  return function;
+}
+
+cudaGraphNode_t add_kernel_node(cudaGraph_t graph, const Kernel& kernel,
+                                std::span<uint64_t> arguments) {
+  std::vector<void*> pointers;
+  for (uint64_t& argument : arguments) pointers.push_back(&argument);
+  CUDA_KERNEL_NODE_PARAMS parameters{};
+  parameters.func = static_cast<CUfunction>(kernel.function);
+  std::tie(parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ) =
+      std::tuple_cat(kernel.grid);
+  std::tie(parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ) =
+      std::tuple_cat(kernel.block);
+  parameters.sharedMemBytes = kernel.shared_memory;
+  parameters.kernelParams = pointers.data();
+  cudaGraphNode_t node = nullptr;
+  check_driver(driver().add_kernel(&node, graph, nullptr, 0, &parameters),
+               "add a generated kernel");
+  return node;
+}
 
 std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node, ParameterSizes* known) {
   const auto word = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };

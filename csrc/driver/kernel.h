@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -34,6 +35,12 @@ struct Kernel {
 [[nodiscard]] cudaGraphNodeType node_type(cudaGraphNode_t node);
 /// "kernel", "memcpy", "memset", "host", "graph", "empty", "wait_event", "event_record", ...
 [[nodiscard]] const char* kind_name(cudaGraphNodeType type);
+
+/// A CUfunction in the current device's context, which is never unloaded.
+[[nodiscard]] void* load_function(const std::string& cubin, const std::string& name);
+/// With no edges. Each argument is in the first bytes of a word.
+[[nodiscard]] cudaGraphNode_t add_kernel_node(cudaGraph_t graph, const Kernel& kernel,
+                                              std::span<uint64_t> arguments);
 
 /// By kernel, as they are slow to ask for. Keep them no longer than a graph that has those kernels.
 using ParameterSizes = std::unordered_map<const void*, std::vector<size_t>>;

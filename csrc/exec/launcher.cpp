@@ -6,24 +6,10 @@
 #include <utility>
 
 #include "../capture/recording.h"
-#include "../driver/streams.h"
 #include "../ir/printable.h"
 #include "launch_log.h"
 
 namespace cudagraph_ext::detail {
-namespace {
-
-/// Overlap costs a plan and an instantiation, which a shape that comes seldom never pays back.
-constexpr int64_t kLaunchesBeforeOverlap = 16;
-/// A clock's reading is never in the processor's cache.
-constexpr int64_t kLaunchesPerReading = 64;
-
-Contest::Timing timing_of(const Executable& executable) {
-  const ClockReading reading = executable.lowered().clock->read();
-  return {reading.count, reading.shortest};
-}
-
-}  // namespace
 
 void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> scatter,
                       c10::cuda::CUDAStream stream, LaunchOptions options, size_t step) {
@@ -32,8 +18,7 @@ void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> 
       Retired retired;
       const std::lock_guard lock(mutex_);
       require_loaded();
-      const bool on_rival = step > 0 && rival_ && rival_->lowered().clock.get() == last_clock_;
-      Executable& executable = step == 0 ? choose(stream, retired) : on_rival ? *rival_ : *current_;
+      Executable& executable = step == 0 ? choose(stream, retired) : resume();
       if (options.log && step == 0) [[unlikely]] {
         log_launch(name_, *captured_, executable.mask());
       }
@@ -47,6 +32,9 @@ void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> 
       if (step == 0) ++counts_.launches;
       counts_.last_launched_at = std::chrono::system_clock::now();
       last_clock_ = executable.lowered().clock.get();
+      if (fuser_ && step + 1 == plan_.steps.size() && fuser_->is_checking_with(last_clock_)) {
+        fuser_->note_launch();
+      }
     }
     if (options.synchronize) [[unlikely]] {
       check(cudaStreamSynchronize(stream), "finish its replay");
@@ -58,20 +46,6 @@ void Launcher::launch(c10::SmallVectorImpl<Copy>& gather, std::span<const Copy> 
   } catch (...) {
     rethrow(Errors::Counted);
   }
-}
-
-Executable& Launcher::choose(cudaStream_t stream, Retired& retired) {
-  if (plan_.overlap_later && counts_.launches >= kLaunchesBeforeOverlap) [[unlikely]] {
-    start_improvement();
-    if (improvement_->task->done()) adopt_improvement(retired);
-  }
-  if (gpu_time() == 0 || counts_.launches % kLaunchesPerReading == 0) [[unlikely]] {
-    gpu_time_ = static_cast<int64_t>(timing_of(*current_).shortest);
-  }
-  if (ordinary_stream_ != stream && current_->lowered().automatic_priorities) [[unlikely]] {
-    yield_to(stream, retired);
-  }
-  return rival_ ? next_contestant(retired) : *current_;
 }
 
 void Launcher::launch_stages(Executable& executable, size_t step, std::span<const Copy> gather,
@@ -94,93 +68,6 @@ void Launcher::launch_stages(Executable& executable, size_t step, std::span<cons
   }
 }
 
-Executable& Launcher::next_contestant(Retired& retired) {
-  if (Contest::is_decided(timing_of(*current_), timing_of(*rival_))) end_contest(retired);
-  return rival_ && contest_.next() == Contest::Form::Plain ? *rival_ : *current_;
-}
-
-void Launcher::end_contest(Retired& retired) {
-  if (!rival_) return;
-  if (Contest::winner(timing_of(*current_), timing_of(*rival_)) == Contest::Form::Plain) {
-    current_.swap(rival_);
-    plan_.overlap.reset();
-    counts_.optimizations = 0;
-  }
-  retired.push_back(std::move(rival_));
-}
-
-void Launcher::start_improvement() {
-  if (improvement_) return;
-  auto improvement = std::make_unique<Improvement>();
-  improvement->task.emplace(
-      [this, &made = *improvement, plan = plan_, clock = new_clock()]() mutable {
-        try {
-          const RelaxedThread relaxed;
-          check(cudaSetDevice(device_), "choose its device");
-          plan.overlap = plan_overlap(*captured_);
-          if (!plan.overlap) return;
-          made.executable = Executable::make(lower(*captured_, plan, clock), captured_->pool(),
-                                             std::vector<bool>(captured_->size(), true));
-          made.overlap = std::move(plan.overlap);
-        } catch (const std::exception&) {
-          cudaGetLastError();  // The plain form stays.
-        }
-      });
-  improvement_ = std::move(improvement);
-}
-
-/// Toggles would make a contest unfair, so with those there is none.
-void Launcher::adopt_improvement(Retired& retired) {
-  if (improvement_->executable) improvement_->executable->switch_to(current_->mask());
-  const auto made = std::move(improvement_);
-  plan_.overlap_later = false;
-  if (!made->executable) return;
-  plan_.overlap = made->overlap;
-  rival_ = std::exchange(current_, std::move(made->executable));
-  ++counts_.instantiations;
-  ++counts_.optimizations;
-  if (std::ranges::count(current_->mask(), false) > 0) end_contest(retired);
-}
-
-void Launcher::drop_improvement(Retired& retired) {
-  if (!improvement_) return;
-  improvement_->task.reset();
-  retired.push_back(std::move(improvement_->executable));
-  improvement_.reset();
-}
-
-void Launcher::hasten() {
-  const std::lock_guard lock(mutex_);
-  const c10::cuda::CUDAGuard guard(device_);
-  if (plan_.overlap_later) start_improvement();
-}
-
-void Launcher::settle() {
-  Retired retired;
-  const std::lock_guard lock(mutex_);
-  const c10::cuda::CUDAGuard guard(device_);
-  if (plan_.overlap_later) {
-    start_improvement();
-    improvement_->task->wait();
-    adopt_improvement(retired);
-  }
-  end_contest(retired);
-}
-
-/// Node priorities override the launching stream's, so automatic ones would demote an urgent
-/// caller.
-void Launcher::yield_to(cudaStream_t stream, Retired& retired) {
-  int priority = 0;
-  check(cudaStreamGetPriority(stream, &priority), "read the stream's priority");
-  if (priority >= 0) {
-    ordinary_stream_ = stream;
-    return;
-  }
-  LaunchPlan plan = plan_;
-  plan.automatic_priorities = false;
-  replace(std::move(plan), retired);
-}
-
 std::shared_ptr<const CapturedGraph> Launcher::captured() {
   const std::lock_guard lock(mutex_);
   return captured_;
@@ -190,8 +77,10 @@ LaunchCounts Launcher::counts() {
   const std::lock_guard lock(mutex_);
   LaunchCounts counts = counts_;
   counts.errors = errors_;
+  counts.fusion_note = fusion_note_;
   if (current_) {
     counts.nodes = captured_->size();
+    counts.launched_nodes = current_->lowered().launched_nodes;
     counts.edges = static_cast<int64_t>(current_->lowered().edges.size());
     counts.bytes = static_cast<int64_t>(captured_->pool()->bytes());
   }
@@ -249,12 +138,13 @@ void Launcher::load(std::shared_ptr<const CapturedGraph> captured,
                     std::vector<NodeAttribute> attributes, std::shared_ptr<const Overlap> overlap,
                     const std::vector<bool>& enabled) {
   Executable::Pointer executable;
+  Retired retired;
   const std::lock_guard lock(mutex_);
   LaunchPlan plan{.overlap = std::move(overlap),
                   .automatic_priorities = plan_.automatic_priorities,
                   .attributes = std::move(attributes)};
   const auto lowered = lower(*captured, plan, clocks_.empty() ? new_clock() : clocks_.back());
-  if (current_ && current_->try_update(lowered, captured->pool(), enabled)) {
+  if (current_ && !groups_ && current_->try_update(lowered, captured->pool(), enabled)) {
     ++counts_.updates;
   } else {
     executable = Executable::make(lowered, captured->pool(), enabled);
@@ -264,6 +154,8 @@ void Launcher::load(std::shared_ptr<const CapturedGraph> captured,
   if (plan.overlap && !plan_.overlap) ++counts_.optimizations;
   captured_.swap(captured);
   gains_nothing_ = false;
+  retired.fuser = std::move(fuser_);
+  groups_.reset();
   plan_ = std::move(plan);
   loaded_ = true;
 }
@@ -273,10 +165,11 @@ void Launcher::load_for_contest(std::shared_ptr<const CapturedGraph> captured, L
   const std::lock_guard lock(mutex_);
   captured_ = std::move(captured);
   if (plan.overlap && !plan.overlap->scrambled) {
-    LaunchPlan plain = plan;
-    plain.overlap.reset();
-    rival_ = instantiate(plain, new_clock(), all);
+    rival_plan_ = plan;
+    rival_plan_.overlap.reset();
+    rival_ = instantiate(rival_plan_, new_clock(), all);
   }
+  holds_contests_ = !plan.is_hurried;
   current_ = instantiate(plan, new_clock(), all);
   counts_.optimizations = plan.overlap ? 1 : 0;
   plan_ = std::move(plan);
@@ -289,6 +182,7 @@ void Launcher::copy_from(Launcher& original) {
   original.end_contest(retired);
   captured_ = original.captured_;
   plan_ = original.plan_;
+  groups_ = original.groups_;
   current_ = instantiate(plan_, new_clock(), original.current_->mask());
   loaded_ = true;
 }
@@ -302,15 +196,25 @@ void Launcher::unload() {
   drop_improvement(retired);
   retired.push_back(std::move(current_));
   retired.push_back(std::move(rival_));
+  retired.fuser = std::move(fuser_);
   captured = std::move(captured_);
-  plan_ = {};
+  groups_.reset();
+  plan_ = rival_plan_ = {};
 }
 
 void Launcher::set_enabled(std::span<const uint32_t> nodes, bool enabled) {
   Retired retired;
   const std::lock_guard lock(mutex_);
   const auto changes = [&](uint32_t node) { return current_->mask()[node] != enabled; };
-  if (rival_ && std::ranges::any_of(nodes, changes)) end_contest(retired);
+  if (std::ranges::none_of(nodes, changes)) return;
+  end_contest(retired);
+  if (groups_ && !groups_->are_whole(nodes)) {
+    std::vector<bool> wanted = current_->mask();
+    for (const uint32_t node : nodes) wanted[node] = enabled;
+    FusedGroups fewer = *groups_;
+    if (fewer.yield_to(wanted)) replace(fewer.apply_to(plan_), retired);
+    groups_ = std::move(fewer);
+  }
   current_->set_enabled(nodes, enabled);
 }
 
@@ -320,22 +224,10 @@ void Launcher::set_attributes(std::vector<NodeAttribute> attributes) {
   end_contest(retired);
   LaunchPlan plan = plan_;
   plan.attributes = std::move(attributes);
+  std::optional<FusedGroups> fewer = groups_;
+  if (fewer && fewer->yield_to(plan.attributes, *captured_)) plan = fewer->apply_to(plan);
   replace(std::move(plan), retired);
-}
-
-bool Launcher::optimize() {
-  Retired retired;
-  const std::lock_guard lock(mutex_);
-  end_contest(retired);
-  if (plan_.overlap || gains_nothing_) return false;
-  LaunchPlan plan = plan_;
-  plan.overlap_later = false;
-  plan.overlap = plan_overlap(*captured_);
-  gains_nothing_ = !plan.overlap;
-  if (gains_nothing_) return false;
-  replace(std::move(plan), retired);
-  ++counts_.optimizations;
-  return true;
+  groups_ = std::move(fewer);
 }
 
 }  // namespace cudagraph_ext::detail

@@ -9,11 +9,12 @@
 #include <optional>
 #include <string>
 
+#include "../driver/task.h"
 #include "../policy/contest.h"
 #include "../trace/reason.h"
 #include "executable.h"
+#include "fuser.h"
 #include "launch_options.h"
-#include "task.h"
 
 namespace cudagraph_ext::detail {
 
@@ -29,8 +30,10 @@ struct LaunchCounts {
   std::optional<std::chrono::system_clock::time_point> last_launched_at;
   // Of what it holds now.
   int64_t nodes = 0;
+  int64_t launched_nodes = 0;
   int64_t edges = 0;
   int64_t bytes = 0;
+  std::string fusion_note;  ///< Why some kernels could not be fused, if they could not.
 };
 
 /// Thrown when a value is not the one that was captured. The launch has left no trace.
@@ -60,10 +63,11 @@ class Launcher {
   /// The nanoseconds that a launch takes on the GPU, or zero if that is not known. Takes no lock.
   [[nodiscard]] int64_t gpu_time() const { return gpu_time_.load(std::memory_order_relaxed); }
 
-  /// Has another thread look for the overlap that is due later, if any is.
+  /// Has other threads begin the overlap and the fusion that are due later, if any are.
   void hasten();
-  /// Takes the final form: waits for that thread, and ends a contest.
-  void settle();
+  enum class Fusion : uint8_t { Await, Drop };
+  /// Waits for those threads, and ends a contest. A fusion that is under way then needs one launch.
+  void settle(Fusion fusion = Fusion::Await);
 
   [[nodiscard]] LaunchCounts counts();
   /// Null unless it is loaded.
@@ -91,6 +95,8 @@ class Launcher {
   void set_attributes(std::vector<NodeAttribute> attributes);
   /// Lets work overlap, unless it does already. Returns whether anything changed.
   bool optimize();
+  /// Compiles the fused form, which the next launch checks. Returns whether that is a change.
+  bool fuse();
 
   /// Calls `read` with the executable that is in use, under the lock.
   template <class Read>
@@ -100,8 +106,6 @@ class Launcher {
   }
 
  private:
-  using Retired = c10::SmallVector<Executable::Pointer, 2>;
-
   /// The overlapped form, in the making.
   struct Improvement {
     std::shared_ptr<const Overlap> overlap;
@@ -113,9 +117,17 @@ class Launcher {
   Executable::Pointer instantiate(const LaunchPlan& plan, std::shared_ptr<const Clock> clock,
                                   const std::vector<bool>& enabled);
   void replace(LaunchPlan plan, Retired& retired);
-  Executable& choose(cudaStream_t stream, Retired& retired);
   void launch_stages(Executable& executable, size_t step, std::span<const Copy> gather,
                      std::span<const Copy> scatter, cudaStream_t stream);
+
+  // These are in launcher_forms.cpp.
+  Executable& choose(cudaStream_t stream, Retired& retired);
+  /// The form that has launched the step before.
+  Executable& resume();
+  void challenge_with(Executable::Pointer executable, LaunchPlan plan, Retired& retired);
+  void start_fusion();
+  /// Returns whether the next launch is to be the fuser's.
+  bool advance_fusion(bool wait, Retired& retired);
   Executable& next_contestant(Retired& retired);
   void end_contest(Retired& retired);
   void start_improvement();
@@ -134,8 +146,14 @@ class Launcher {
   bool gains_nothing_ = false;  ///< The passes have found no overlap in `captured_`.
   LaunchPlan plan_;             ///< Of `current_`.
   Executable::Pointer current_;
-  Executable::Pointer rival_;  ///< The plain form, during a contest with an overlapped `current_`.
+  Executable::Pointer rival_;  ///< The form before `current_`, during a contest with it.
+  LaunchPlan rival_plan_;
   Contest contest_;
+  bool holds_contests_ = false;  ///< For a fusion that the user has not asked for.
+  bool overlap_has_lost_ = false;
+  std::optional<FusedGroups> groups_;  ///< While `current_` is fused.
+  std::unique_ptr<Fuser> fuser_;
+  std::string fusion_note_;
   /// The last stream that was found to have no more than the default priority.
   std::optional<cudaStream_t> ordinary_stream_;
   std::vector<std::shared_ptr<const Clock>> clocks_;

@@ -43,9 +43,69 @@ std::vector<Stage> plan_stages(const CapturedGraph& captured, size_t steps) {
   return stages;
 }
 
-/// Returns the stage's edges, with nodes counted from its first.
-std::vector<GraphEdge> take_nodes(Lowered& lowered, Stage& stage, const CapturedGraph& captured,
-                                  const LaunchPlan& plan) {
+/// A stage's nodes, counted from its first. Each is entered through one of CUDA's and left through
+/// one, which differ for a group that is being checked.
+struct Wiring {
+  std::vector<cudaGraphNode_t> entries;
+  std::vector<cudaGraphNode_t> exits;
+  std::vector<GraphEdge> edges{};  ///< As the user sees them, with each group as a chain.
+};
+
+cudaGraphNode_t add_generated(cudaGraph_t graph, const FusedNode& fused, bool afterwards,
+                              int priority) {
+  const FusedKernel& kernel = fused.group->kernel;
+  std::vector<uint64_t> words = {reinterpret_cast<uintptr_t>(fused.checksum.get()), afterwards};
+  for (const Parameter& parameter : kernel.parameters) words.push_back(parameter.bits);
+  cudaGraphNode_t node = add_kernel_node(
+      graph, {{kernel.blocks, 1, 1}, {kernel.threads, 1, 1}, kernel.shared_bytes, fused.function},
+      words);
+  if (priority != 0) try_set_priority(node, priority);
+  return node;
+}
+
+/// Puts generated kernels in place of their groups, or around them, and adds all edges.
+void wire(Lowered& lowered, const Stage& stage, int priority, Wiring& wiring) {
+  const auto nodes = std::span(lowered.nodes).subspan(stage.first_node);
+  replace_edges(stage.graph, nodes, {});
+  std::vector<bool> generated(nodes.size());
+  std::vector<cudaGraphNode_t> inner;
+  std::vector<GraphEdge> inner_edges;
+  for (const FusedNode& fused : lowered.fused) {
+    const std::vector<uint32_t>& members = fused.group->nodes;
+    if (members[0] < stage.first_node || members[0] >= stage.end_node) continue;
+    cudaGraphNode_t kernel = add_generated(stage.graph, fused, false, priority);
+    for (const uint32_t member : members) generated[member - stage.first_node] = true;
+    if (fused.checksum) {
+      cudaGraphNode_t after = add_generated(stage.graph, fused, true, priority);
+      const auto next = static_cast<uint32_t>(inner.size());
+      inner.insert(inner.end(),
+                   {kernel, lowered.nodes[members.front()], lowered.nodes[members.back()], after});
+      inner_edges.insert(inner_edges.end(), {{next, next + 1}, {next + 2, next + 3}});
+      wiring.entries[members.front() - stage.first_node] = kernel;
+      wiring.exits[members.back() - stage.first_node] = after;
+      continue;
+    }
+    for (const uint32_t member : members) {
+      check(cudaGraphDestroyNode(std::exchange(lowered.nodes[member], kernel)), "fuse nodes");
+      wiring.entries[member - stage.first_node] = wiring.exits[member - stage.first_node] = kernel;
+    }
+    lowered.launched_nodes -= std::ssize(members) - 1;
+  }
+  add_edges(stage.graph, inner, inner_edges);
+
+  std::vector<cudaGraphNode_t> ends = wiring.entries;
+  ends.insert(ends.end(), wiring.exits.begin(), wiring.exits.end());
+  std::vector<GraphEdge> edges;
+  for (GraphEdge& edge : wiring.edges) {
+    if (generated[edge.to]) edge.data = {};  // Such a kernel would not wait by itself.
+    if (wiring.exits[edge.from] == wiring.entries[edge.to]) continue;
+    edges.push_back({static_cast<uint32_t>(nodes.size()) + edge.from, edge.to, edge.data});
+  }
+  add_edges(stage.graph, ends, edges);
+}
+
+Wiring take_nodes(Lowered& lowered, Stage& stage, const CapturedGraph& captured,
+                  const LaunchPlan& plan) {
   GraphCopy copy;
   if (stage.first_node < stage.end_node) {
     copy = captured.copy(CapturedGraph::Purpose::Launch);
@@ -63,37 +123,41 @@ std::vector<GraphEdge> take_nodes(Lowered& lowered, Stage& stage, const Captured
       check(cudaGraphDestroyNode(copy.nodes[node]), "part a graph");
     }
   }
-  const auto nodes = std::span(lowered.nodes).subspan(stage.first_node);
-  if (plan.overlap) {
-    std::vector<GraphEdge> edges;
-    for (const auto& [from, to, data] : plan.overlap->edges) {
-      if (has(from) && has(to))
-        edges.push_back({from - stage.first_node, to - stage.first_node, data});
+  const std::vector nodes(lowered.nodes.begin() + stage.first_node, lowered.nodes.end());
+  if (!plan.overlap) return {nodes, nodes, read_edges(nodes)};
+  Wiring wiring{nodes, nodes};
+  for (const auto& [from, to, data] : plan.overlap->edges) {
+    if (has(from) && has(to)) {
+      wiring.edges.push_back({from - stage.first_node, to - stage.first_node, data});
     }
-    replace_edges(stage.graph, nodes, edges);
   }
-  return read_edges(nodes);
+  wire(lowered, stage, captured.recording().stream_priority, wiring);
+  std::ranges::stable_sort(wiring.edges, {}, &GraphEdge::from);
+  return wiring;
 }
 
-void join_ends(const Stage& stage, std::vector<cudaGraphNode_t> nodes,
-               std::span<const GraphEdge> edges) {
-  const auto count = static_cast<uint32_t>(nodes.size());
+void join_ends(const Stage& stage, const Wiring& wiring) {
+  const size_t count = wiring.entries.size();
   std::vector<bool> root(count, stage.head.has_value());
   std::vector<bool> leaf(count, stage.tail.has_value());
-  for (const GraphEdge& edge : edges) {
+  for (const GraphEdge& edge : wiring.edges) {
     leaf[edge.from] = false;
     root[edge.to] = false;
   }
-  nodes.push_back(stage.head ? stage.head->last() : nullptr);
-  nodes.push_back(stage.tail ? stage.tail->first() : nullptr);
-  const uint32_t head = count;
-  const uint32_t tail = count + 1;
+  constexpr uint32_t kHead = 0;
+  constexpr uint32_t kTail = 1;
+  std::vector<cudaGraphNode_t> nodes = {stage.head ? stage.head->last() : nullptr,
+                                        stage.tail ? stage.tail->first() : nullptr};
+  const auto add = [&](cudaGraphNode_t node) {
+    nodes.push_back(node);
+    return static_cast<uint32_t>(nodes.size() - 1);
+  };
   std::vector<GraphEdge> joins;
   for (uint32_t index = 0; index < count; ++index) {
-    if (root[index]) joins.push_back({.from = head, .to = index});
-    if (leaf[index]) joins.push_back({.from = index, .to = tail});
+    if (root[index]) joins.push_back({.from = kHead, .to = add(wiring.entries[index])});
+    if (leaf[index]) joins.push_back({.from = add(wiring.exits[index]), .to = kTail});
   }
-  if (count == 0 && stage.head && stage.tail) joins.push_back({.from = head, .to = tail});
+  if (count == 0 && stage.head && stage.tail) joins.push_back({.from = kHead, .to = kTail});
   add_edges(stage.graph, nodes, joins);
 }
 
@@ -150,15 +214,17 @@ std::shared_ptr<Lowered> lower(const CapturedGraph& captured, const LaunchPlan& 
                                std::shared_ptr<const Clock> clock) {
   auto lowered = std::make_shared<Lowered>(
       Lowered{captured.types(), std::move(clock), plan_stages(captured, plan.steps.size())});
+  lowered->launched_nodes = captured.size();
+  lowered->fused = plan.fused;
   if (lowered->stages.size() > 1 && !captured.clonable()) {
     throw CaptureError("CUDA cannot part a graph that has allocation or conditional nodes");
   }
   for (size_t index = 0; index < lowered->stages.size(); ++index) {
     Stage& stage = lowered->stages[index];
-    const std::vector<GraphEdge> edges = take_nodes(*lowered, stage, captured, plan);
+    const Wiring wiring = take_nodes(*lowered, stage, captured, plan);
     add_transfers(*lowered, index, captured.recording(), plan);
-    join_ends(stage, {lowered->nodes.begin() + stage.first_node, lowered->nodes.end()}, edges);
-    for (const auto& [from, to, data] : edges) {
+    join_ends(stage, wiring);
+    for (const auto& [from, to, data] : wiring.edges) {
       lowered->edges.push_back({from + stage.first_node, to + stage.first_node, data});
     }
   }
@@ -177,6 +243,16 @@ std::vector<uint32_t> Lowered::dependencies(uint32_t node) const {
     if (earlier.empty() || earlier.back() != edge.from) earlier.push_back(edge.from);
   }
   return earlier;
+}
+
+std::vector<uint32_t> Lowered::fused_with(uint32_t node) const {
+  for (const FusedNode& kernel : fused) {
+    if (!std::ranges::binary_search(kernel.group->nodes, node)) continue;
+    std::vector<uint32_t> others = kernel.group->nodes;
+    std::erase(others, node);
+    return others;
+  }
+  return {};
 }
 
 size_t Lowered::stage_of(uint32_t node) const {

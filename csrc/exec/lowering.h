@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "../passes/fusion/fusion.h"
 #include "captured_graph.h"
 #include "overlap.h"
 #include "transfer.h"
@@ -15,6 +16,16 @@ struct NodeAttribute {
   uint32_t node = 0;
   cudaLaunchAttributeID id = cudaLaunchAttributeIgnore;
   AttributeWords words{};
+
+  bool operator==(const NodeAttribute&) const = default;
+};
+
+/// A generated kernel that is launched in place of a group's nodes.
+struct FusedNode {
+  std::shared_ptr<const Group> group;
+  void* function = nullptr;
+  /// If set, the group's nodes stay, and it runs before and after them to compare its bits.
+  std::shared_ptr<uint64_t> checksum{};
 };
 
 /// The copies before and after the nodes of one launch step.
@@ -34,6 +45,12 @@ struct LaunchPlan {
   /// Whether an overlapped graph raises its longest path.
   bool automatic_priorities = true;
   std::vector<NodeAttribute> attributes{};  ///< Later ones win.
+  /// `overlap` has each one's nodes as a chain.
+  std::vector<FusedNode> fused{};
+  /// The launches after which other threads are to fuse it.
+  std::optional<int64_t> fuse_after{};
+  /// For tests of the scrambled order: launches wait for those threads, and there is no contest.
+  bool is_hurried = false;
 };
 
 /// The CUDA graph for the captured nodes [first_node, end_node), which lie between two stops.
@@ -54,12 +71,16 @@ struct Lowered {
   std::vector<cudaGraphNodeType> types;
   std::shared_ptr<const Clock> clock;
   std::vector<Stage> stages{};
-  NodeMap nodes{};
+  NodeMap nodes{};  ///< Those of a fused group are all the same.
+  int64_t launched_nodes = 0;
+  std::vector<FusedNode> fused{};
   std::vector<GraphEdge> edges{};  ///< Without the hidden nodes'. Sorted by `to`, then `from`.
   uint64_t instantiation_flags = 0;
   bool automatic_priorities = false;
 
   [[nodiscard]] std::vector<uint32_t> dependencies(uint32_t node) const;
+  /// The others that run in one kernel with it.
+  [[nodiscard]] std::vector<uint32_t> fused_with(uint32_t node) const;
   [[nodiscard]] size_t stage_of(uint32_t node) const;
   /// Throws GraphError if there are several.
   [[nodiscard]] const Stage& only_stage() const;

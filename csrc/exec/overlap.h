@@ -5,6 +5,7 @@
 
 #include "../driver/edges.h"
 #include "captured_graph.h"
+#include "survey.h"
 
 namespace cudagraph_ext::detail {
 
@@ -15,7 +16,14 @@ struct Overlap {
   bool scrambled = false;
 };
 
-/// Runs the passes. Null if nothing would be gained.
+/// The passes need every edge to lead to a later node.
+bool leads_forward(const Program& program);
+
+/// The order that the passes have given a surveyed program, in captured nodes.
+std::shared_ptr<const Overlap> describe_order(const Program& improved, const Survey& found,
+                                              bool scrambled);
+
+/// Runs the passes, with nothing fused. Null if nothing would be gained.
 std::shared_ptr<const Overlap> plan_overlap(const CapturedGraph& captured);
 
 /// For tests: sets `Choices::scramble` for all plans. It starts on if CUDAGRAPH_EXT_SCRAMBLE is 1.

@@ -26,6 +26,7 @@ void Editor::load(std::shared_ptr<const Catalog> catalog) {
                   overlap_wanted_ ? plan_overlap(catalog->graph()) : nullptr, toggles.enabled());
   catalog_.swap(catalog);
   toggles_ = std::move(toggles);
+  if (fusion_wanted_) launcher_->fuse();
 }
 
 void Editor::load_for_wrapper(std::shared_ptr<const CapturedGraph> captured, LaunchPlan plan,
@@ -54,6 +55,8 @@ void Editor::copy_from(Editor& original) {
     toggles_ = original.toggles_;
     attributes_ = original.attributes_;
     overlap_wanted_ = original.overlap_wanted_;
+    fusion_wanted_ = original.fusion_wanted_;
+    if (fusion_wanted_) launcher_->fuse();
   });
 }
 
@@ -65,7 +68,7 @@ void Editor::reset() {
   catalog = std::move(catalog_);
   toggles_ = {};
   attributes_.clear();
-  overlap_wanted_ = false;
+  overlap_wanted_ = fusion_wanted_ = false;
 }
 
 std::shared_ptr<const Catalog> Editor::catalog() {
@@ -117,11 +120,12 @@ size_t Editor::set_attribute(const AttributeRule& rule) {
   });
 }
 
-bool Editor::optimize() {
+bool Editor::optimize(bool fuse) {
   return locked(kCounted, [&] {
     const bool changed = launcher_->optimize();
     overlap_wanted_ = true;
-    return changed;
+    fusion_wanted_ |= fuse;
+    return (fuse && launcher_->fuse()) || changed;
   });
 }
 

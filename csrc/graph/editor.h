@@ -11,8 +11,9 @@
 
 namespace cudagraph_ext::detail {
 
-/// The user's edits of one graph: toggles, attributes and the wish for overlap. It checks them,
-/// passes them on to the launcher, and carries them over to the next capture. Threads may share it.
+/// The user's edits of one graph: toggles, attributes and the wish for overlap and fusion. It
+/// checks them, passes them on to the launcher, and carries them over to the next capture. Threads
+/// may share it.
 class Editor {
  public:
   explicit Editor(std::shared_ptr<Launcher> launcher) : launcher_(std::move(launcher)) {}
@@ -41,7 +42,7 @@ class Editor {
   void set_enabled(const std::shared_ptr<const Selector>& selector, bool enabled, bool force);
   /// Returns the number of nodes that took it.
   size_t set_attribute(const AttributeRule& rule);
-  bool optimize();
+  bool optimize(bool fuse);
 
   // How a wrapper's rules reach this graph. A selection may be empty for all but the first.
   [[nodiscard]] std::shared_ptr<const Selector> portable(std::shared_ptr<const Selector> selector);
@@ -76,6 +77,7 @@ class Editor {
   ToggleMask toggles_;
   std::vector<AttributeRule> attributes_;  ///< Later ones win.
   bool overlap_wanted_ = false;
+  bool fusion_wanted_ = false;
   const std::shared_ptr<Launcher> launcher_;  ///< Goes first, and waits for the launches in flight.
 };
 

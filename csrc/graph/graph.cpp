@@ -110,7 +110,7 @@ size_t Graph::set_attribute(const detail::AttributeRule& rule) {
   return editor_->set_attribute(rule);
 }
 
-bool Graph::optimize() { return editor_->optimize(); }
+bool Graph::optimize(bool fuse) { return editor_->optimize(fuse); }
 
 std::shared_ptr<Graph> Graph::clone(std::optional<std::string> name) {
   return Registry::add_clone(name.value_or(this->name() + "_clone"),
@@ -133,6 +133,7 @@ GraphStatistics Graph::statistics() const {
   statistics.last_execution_time_ms = milliseconds(counts.last_nanoseconds);
   statistics.last_executed_at = counts.last_launched_at;
   statistics.node_count = counts.nodes;
+  statistics.launched_node_count = counts.launched_nodes;
   statistics.edge_count = counts.edges;
   statistics.memory_bytes = counts.bytes;
   return statistics;
@@ -168,14 +169,14 @@ c10::MempoolId_t Graph::pool() const {
 
 cudaGraph_t Graph::raw_cuda_graph() {
   return editor_->read([&](const Catalog&) {
-    launcher_->settle();
+    launcher_->settle(detail::Launcher::Fusion::Drop);
     return launcher_->inspect([](const Executable& it) { return it.lowered().only_stage().graph; });
   });
 }
 
 cudaGraphExec_t Graph::raw_cuda_graph_exec() {
   return editor_->read([&](const Catalog&) {
-    launcher_->settle();
+    launcher_->settle(detail::Launcher::Fusion::Drop);
     return launcher_->inspect(
         [](const Executable& it) { return it.raw(it.lowered().only_stage().step); });
   });

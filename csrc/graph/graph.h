@@ -70,7 +70,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   void replay();
   [[nodiscard]] NodeSelection nodes(NodeFilter filter = {});
   /// Lets independent work overlap, in later captures too. Returns whether it changed the graph.
-  bool optimize();
+  /// With `fuse` it also compiles fused kernels, which run once the next replay has checked them.
+  bool optimize(bool fuse = false);
   /// The same memory, with its own executable, toggles and attributes, and fresh statistics.
   [[nodiscard]] std::shared_ptr<Graph> clone(std::optional<std::string> name = std::nullopt);
   [[nodiscard]] GraphStatistics statistics() const;
@@ -85,7 +86,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   [[nodiscard]] bool captured() const;
   [[nodiscard]] c10::MempoolId_t pool() const;
   /// These two include the hidden nodes at both ends. They are valid until the next capture,
-  /// `optimize`, `reset` or change of an attribute.
+  /// `optimize`, `reset`, change of an attribute or toggle of a fused node. A fusion that is still
+  /// under way is given up.
   [[nodiscard]] cudaGraph_t raw_cuda_graph();
   [[nodiscard]] cudaGraphExec_t raw_cuda_graph_exec();
 

@@ -58,6 +58,10 @@ std::vector<uint32_t> Node::dependencies() const {
   return read_launched([&](const Executable& it) { return it.lowered().dependencies(index_); });
 }
 
+std::vector<uint32_t> Node::fused_with() const {
+  return read_launched([&](const Executable& it) { return it.lowered().fused_with(index_); });
+}
+
 std::optional<std::string> Node::kernel() const {
   return read_kernel([&](const CapturedGraph& it) { return it.kernel_name(index_); });
 }

@@ -33,6 +33,8 @@ class Node {
   [[nodiscard]] std::string region() const;
   /// The indices of the nodes that it waits for, in the graph as it now runs.
   [[nodiscard]] std::vector<uint32_t> dependencies() const;
+  /// The indices of the others that run in one kernel with it.
+  [[nodiscard]] std::vector<uint32_t> fused_with() const;
 
   /// The demangled name. Only a kernel has this and the next three.
   [[nodiscard]] std::optional<std::string> kernel() const;

@@ -10,6 +10,7 @@ std::vector<std::pair<std::string, double>> GraphStatistics::numbers() const {
       {"capture_mode", static_cast<int>(capture_mode)},
       {"created_at", seconds(created_at)},
       {"node_count", node_count},
+      {"launched_node_count", launched_node_count},
       {"edge_count", edge_count},
       {"execution_count", execution_count},
       {"instantiation_count", instantiation_count},

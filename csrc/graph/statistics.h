@@ -20,8 +20,9 @@ struct GraphStatistics {
   std::optional<std::string> cloned_from;
   Time created_at;
   std::optional<Time> last_executed_at;
-  int64_t node_count = 0;  ///< This and `edge_count` are of the graph as it now runs.
-  int64_t edge_count = 0;
+  int64_t node_count = 0;
+  int64_t launched_node_count = 0;  ///< Those that a replay launches, after fusion.
+  int64_t edge_count = 0;           ///< As it now runs, with a fused group as a chain.
   int64_t execution_count = 0;
   int64_t instantiation_count = 0;
   int64_t update_count = 0;  ///< The captures that updated the executable in place.

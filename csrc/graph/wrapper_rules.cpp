@@ -87,6 +87,18 @@ void WrapperRules::settle() const {
   for (const auto& graph : all) graph->launcher_->settle();
 }
 
+std::vector<std::string> WrapperRules::fusion_notes() const {
+  constexpr size_t kMost = 4;
+  std::vector<std::string> notes;
+  for (const auto& graph : graphs()) {
+    std::string note = graph->launcher_->counts().fusion_note;
+    if (!note.empty() && notes.size() < kMost && std::ranges::count(notes, note) == 0) {
+      notes.push_back(std::move(note));
+    }
+  }
+  return notes;
+}
+
 void WrapperRules::require_match(std::span<const std::shared_ptr<Graph>> graphs,
                                  const Selector& selector) const {
   const auto known = history_.find(selector.key);

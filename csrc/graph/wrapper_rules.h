@@ -55,6 +55,8 @@ class WrapperRules : public std::enable_shared_from_this<WrapperRules> {
   [[nodiscard]] std::vector<std::shared_ptr<Graph>> graphs() const;
   /// Brings them all to their final form.
   void settle() const;
+  /// Why kernels of theirs could not be fused: a few sentences, each once.
+  [[nodiscard]] std::vector<std::string> fusion_notes() const;
 
   /// Null while nothing is disabled, which costs no lock.
   [[nodiscard]] std::shared_ptr<const Toggles> toggles() const;

@@ -17,6 +17,8 @@ struct NodeFacts {
   /// Those of its instruction's addresses that it uses. Empty if that is not known.
   std::vector<uintptr_t> addresses{};
   bool urgent = false;  ///< A pass has found it on a longest path.
+  /// Once fusion has given it a new number: the captured nodes whose work it does.
+  std::vector<uint32_t> captured{};
 
   bool operator==(const NodeFacts&) const = default;
 };

@@ -197,6 +197,16 @@ Program assign_lanes(Program program, const Tuning& tuning) {
   return program;
 }
 
+std::vector<Edge> chain(const Program& program, std::span<const BasicBlock> blocks) {
+  Splicer splicer(program);
+  for (const BasicBlock& block : blocks) {
+    Arrangement arranged{block, std::vector<uint32_t>(block.size()), Dag(block.size())};
+    for (uint32_t task = 1; task < block.size(); ++task) arranged.dag[task] = {task - 1};
+    splicer.add(arranged);
+  }
+  return std::move(splicer).finish();
+}
+
 Program scramble(Program program, const Tuning& tuning) {
   Splicer splicer(program);
   for (const BasicBlock& block : find_basic_blocks(program, tuning.window)) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../ir/program.h"
+#include "basic_blocks.h"
 #include "tuning.h"
 
 namespace cudagraph_ext::detail {
@@ -15,5 +16,8 @@ Program assign_lanes(Program program, const Tuning& tuning = {});
 
 /// Chains the instructions in the most reordered order that their dependencies allow.
 Program scramble(Program program, const Tuning& tuning = {});
+
+/// The edges that chain each of its blocks in the order given, which the caller has found safe.
+std::vector<Edge> chain(const Program& program, std::span<const BasicBlock> blocks);
 
 }  // namespace cudagraph_ext::detail

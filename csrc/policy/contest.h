@@ -4,35 +4,34 @@
 
 namespace cudagraph_ext::detail {
 
-/// Chooses between the plain and the overlapped form of a graph, by timing both in real launches.
+/// Chooses between a graph's form and a new one, by timing both in real launches.
 class Contest {
  public:
-  enum class Form : uint8_t { Overlapped, Plain };
+  enum class Form : uint8_t { New, Old };
   struct Timing {
     uint64_t launches = 0;  ///< Those that have finished.
     uint64_t shortest = 0;
   };
 
   /// The form of the next launch. They take turns until each has had its share.
-  Form next() {
-    return launches_ < 2 * kLaunches && launches_++ % 2 == 1 ? Form::Plain : Form::Overlapped;
+  Form next() { return launches_ < 2 * kLaunches && launches_++ % 2 == 1 ? Form::Old : Form::New; }
+
+  static bool is_decided(Timing newer, Timing older) {
+    return newer.launches >= kLaunches && older.launches >= kLaunches;
   }
 
-  static bool is_decided(Timing overlapped, Timing plain) {
-    return overlapped.launches >= kLaunches && plain.launches >= kLaunches;
-  }
-
-  /// The overlapped form wins one that is ended before it is decided.
-  static Form winner(Timing overlapped, Timing plain) {
-    const bool gains = static_cast<double>(overlapped.shortest) <=
-                       kWorthOverlapping * static_cast<double>(plain.shortest);
-    return gains || !is_decided(overlapped, plain) ? Form::Overlapped : Form::Plain;
+  /// The new form wins one that is ended before it is decided.
+  static Form winner(Timing newer, Timing older) {
+    const bool gains =
+        static_cast<double>(newer.shortest) <= kWorthChanging * static_cast<double>(older.shortest);
+    return gains || !is_decided(newer, older) ? Form::New : Form::Old;
   }
 
  private:
   static constexpr uint64_t kLaunches = 6;
-  /// The overlapped form costs more to launch, so it is kept only at this share of the plain time.
-  static constexpr double kWorthOverlapping = 0.99;
+  /// An overlapped form costs more to launch, so a new one must take at most this share of the
+  /// time.
+  static constexpr double kWorthChanging = 0.99;
 
   uint64_t launches_ = 0;
 };

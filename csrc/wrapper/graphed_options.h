@@ -22,6 +22,7 @@ struct GraphedOptions {
   bool optimize = true;
   std::vector<std::pair<NodeFilter, KernelNodeAttribute>> attributes;
   std::vector<Pad> pad{};
+  bool fuse = true;  ///< Only with `optimize`.
 
   /// Throws `std::invalid_argument` for a value that is out of range.
   void validate() const;

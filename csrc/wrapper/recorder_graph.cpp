@@ -9,6 +9,15 @@
 #include "recorder_state.h"
 
 namespace cudagraph_ext::detail {
+namespace {
+
+/// Fusion takes other threads a while, so a graph first proves to be in use, and decides on its
+/// overlap. One of many shapes must prove more.
+int64_t launches_before_fusion(const LaunchPlan& plan) {
+  return plan.is_hurried ? 0 : plan.overlap_later ? 64 : 16;
+}
+
+}  // namespace
 
 std::optional<Reason> Recorder::inspect(const InputState& before) {
   if (auto reason = objection()) return reason;
@@ -253,7 +262,9 @@ void Recorder::adopt(CapturedCall& captured, std::shared_ptr<const Recording> re
                            (backward_ ? ".backward" : "");
   call_.frontend.unlocked([&] {
     if (!once_ && context_.options.optimize) {
-      plan.overlap_later = settings_.overlap_later && !is_overlap_scrambled();
+      plan.is_hurried = is_overlap_scrambled();
+      plan.overlap_later = settings_.overlap_later && !plan.is_hurried;
+      if (context_.options.fuse) plan.fuse_after = launches_before_fusion(plan);
       if (!plan.overlap_later) plan.overlap = plan_overlap(*captured.source);
     }
     Registry::View view = context_.rules->make_graph(name, captured.source, std::move(plan));

@@ -186,6 +186,7 @@ Report Wrapper::explain() const {
       report.segments.push_back({cache->module, count, cache->replays});
   }
   if (complaint) report.reasons.push_back(*std::move(complaint));
+  std::ranges::move(context_->rules->fusion_notes(), std::back_inserter(report.notes));
   if (report.calls == 0) report.notes.emplace_back("It was never called.");
   if (context_->frozen) report.notes.emplace_back("It is frozen, and captures nothing new.");
   return report;

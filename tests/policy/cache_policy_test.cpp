@@ -288,14 +288,14 @@ TEST(CachePolicy, AListOfSegmentsServesSixteenCalls) {
   EXPECT_EQ(listings, 10);
 }
 
-TEST(Contest, GivesBothFormsTheirLaunchesAndKeepsOverlapOnlyForAGain) {
+TEST(Contest, GivesBothFormsTheirLaunchesAndKeepsTheNewOnlyForAGain) {
   Contest contest;
   int plain = 0;
-  for (int i = 0; i < 100; ++i) plain += contest.next() == Contest::Form::Plain ? 1 : 0;
+  for (int i = 0; i < 100; ++i) plain += contest.next() == Contest::Form::Old ? 1 : 0;
   EXPECT_EQ(plain, 6);
-  EXPECT_EQ(Contest::winner({6, 980}, {6, 1000}), Contest::Form::Overlapped);
-  EXPECT_EQ(Contest::winner({6, 995}, {6, 1000}), Contest::Form::Plain);
-  EXPECT_EQ(Contest::winner({6, 2000}, {5, 1000}), Contest::Form::Overlapped);
+  EXPECT_EQ(Contest::winner({6, 980}, {6, 1000}), Contest::Form::New);
+  EXPECT_EQ(Contest::winner({6, 995}, {6, 1000}), Contest::Form::Old);
+  EXPECT_EQ(Contest::winner({6, 2000}, {5, 1000}), Contest::Form::New);
 }
 
 using RecordedPolicy = RecordedProgram;

@@ -184,7 +184,7 @@ int64_t set(const std::string& name, Value value, const Text& op, const Text& mo
             : Registry::get(name)->nodes(std::move(filter)).set_attribute(attribute));
 }
 
-bool optimize(const std::string& name) { return Registry::get(name)->optimize(); }
+bool optimize(const std::string& name, bool fuse) { return Registry::get(name)->optimize(fuse); }
 
 void clone(const std::string& name, const std::string& new_name) {
   Registry::add_clone(new_name, Registry::Naming::Owned, *Registry::get(name));
@@ -244,7 +244,7 @@ TORCH_LIBRARY_FRAGMENT(cudagraph_ext, library) {
          set<const std::string&, scheduling_policy>);
   define(library, "set_cooperative", change("bool enabled"),
          set<bool, KernelNodeAttribute::cooperative>);
-  define(library, "optimize", "(str name) -> bool", optimize);
+  define(library, "optimize", "(str name, bool fuse=False) -> bool", optimize);
   define(library, "clone", "(str name, str new_name) -> ()", clone);
   define(library, "statistics", "(str name) -> Dict(str, float)", statistics);
   define(library, "debug_dot_print", "(str name, str path, int flags=0) -> ()", debug_dot_print);

@@ -75,10 +75,10 @@ py::object statistics_of(const Graph& graph) {
       "name"_a = now.name, "capture_mode"_a = from_enum("CaptureMode", now.capture_mode),
       "cloned_from"_a = now.cloned_from, "created_at"_a = from_time(now.created_at),
       "last_executed_at"_a = from_time(now.last_executed_at), "node_count"_a = now.node_count,
-      "edge_count"_a = now.edge_count, "execution_count"_a = now.execution_count,
-      "instantiation_count"_a = now.instantiation_count, "update_count"_a = now.update_count,
-      "optimization_count"_a = now.optimization_count, "error_count"_a = now.error_count,
-      "total_execution_time_ms"_a = now.total_execution_time_ms,
+      "launched_node_count"_a = now.launched_node_count, "edge_count"_a = now.edge_count,
+      "execution_count"_a = now.execution_count, "instantiation_count"_a = now.instantiation_count,
+      "update_count"_a = now.update_count, "optimization_count"_a = now.optimization_count,
+      "error_count"_a = now.error_count, "total_execution_time_ms"_a = now.total_execution_time_ms,
       "last_execution_time_ms"_a = now.last_execution_time_ms, "memory_bytes"_a = now.memory_bytes);
 }
 
@@ -160,8 +160,10 @@ void bind_graph_class(py::module_& module) {
           [](Graph& self, const py::kwargs& filters) { return self.nodes(to_filter(filters)); },
           "The nodes that match all the filters: kind, op, module, region, kernel and index.\n\n"
           "Text filters are globs, and `module` includes descendants.")
-      .def("optimize", &Graph::optimize, WithoutGil(),
-           "Let independent work overlap; return whether that changed the graph.")
+      .def("optimize", &Graph::optimize, "fuse"_a = false, WithoutGil(),
+           "Let independent work overlap; return whether that changed the graph.\n\n"
+           "With `fuse` it also compiles fused kernels, which run once the next replay has checked "
+           "them.")
       .def("clone", &Graph::clone, "name"_a = py::none(), WithoutGil(),
            "A graph on the same memory, with its own toggles, attributes and statistics.")
       .def("statistics", &statistics_of, "Its counts and GPU times, without waiting for a replay.")

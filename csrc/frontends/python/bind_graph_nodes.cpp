@@ -87,6 +87,8 @@ void bind_node(py::class_<Node>& type) {
       .def_property_readonly("region", &Node::region, "Its regions, joined with dots, or ''.")
       .def_property_readonly("dependencies", &Node::dependencies,
                              "The indices of the nodes that it waits for.")
+      .def_property_readonly("fused_with", &Node::fused_with,
+                             "The indices of the other nodes that run in one kernel with it.")
       .def_property_readonly("kernel", &Node::kernel, "A kernel's demangled name, or None.")
       .def_property_readonly(
           "grid", [](const Node& self) { return as_tuple(self.grid()); },

@@ -123,11 +123,11 @@ Pad to_pad(const PadArguments& arguments, int64_t dim, std::vector<int64_t> size
 
 GraphedOptions to_options(std::optional<std::string> name, int64_t warmup, bool strict,
                           std::optional<int64_t> max_graphs, std::optional<int64_t> max_memory,
-                          bool optimize,
+                          bool optimize, bool fuse,
                           const std::vector<std::pair<py::object, KernelNodeAttribute>>& rules,
                           std::vector<Pad> pads) {
-  GraphedOptions options{std::move(name), warmup,   strict, max_graphs,
-                         max_memory,      optimize, {},     std::move(pads)};
+  GraphedOptions options{std::move(name), warmup, strict,          max_graphs, max_memory,
+                         optimize,        {},     std::move(pads), fuse};
   for (const auto& [filters, attribute] : rules) {
     options.attributes.emplace_back(to_filter(filters), attribute);
   }

@@ -13,14 +13,14 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-// Version 2 has these fields, in this order; those in brackets may be absent:
-//   [name] warmup strict [max_graphs] [max_memory] optimize attributes
+// Version 3 has these fields, in this order; those in brackets may be absent:
+//   [name] warmup strict [max_graphs] [max_memory] optimize fuse attributes
 // then, for each attribute:
 //   attribute x y z [kind] [op] [module] [region] [kernel] [index]
 // then `pads`, and for each pad:
 //   dim, any number of `size`, arguments, and for each of those: [argument] position value
-// Version 1 always has max_graphs, and ends before `pads`.
-constexpr int64_t kFormatVersion = 2;
+// Version 2 has no `fuse`. Version 1 also always has max_graphs, and ends before `pads`.
+constexpr int64_t kFormatVersion = 3;
 
 constexpr std::array kWordKeys = {"x", "y", "z"};
 constexpr std::array kTextFilters = {
@@ -92,6 +92,7 @@ GraphedOptions read(int64_t version, Reader reader) {
       version == 1 ? reader.number("max_graphs") : reader.optional_number("max_graphs");
   options.max_memory = reader.optional_number("max_memory");
   options.optimize = reader.flag("optimize");
+  options.fuse = version < 3 || reader.flag("fuse");
   for (auto left = reader.number<uint32_t>("attributes"); left > 0; --left) {
     const int64_t kind = reader.number("attribute");
     std::array<int32_t, 3> words{};
@@ -126,6 +127,7 @@ SavedOptions save_options(const GraphedOptions& options) {
   number("max_graphs", options.max_graphs);
   number("max_memory", options.max_memory);
   number("optimize", options.optimize);
+  number("fuse", options.fuse);
   number("attributes", std::ssize(options.attributes));
   for (const auto& [filter, attribute] : options.attributes) {
     number("attribute", static_cast<int64_t>(attribute.attribute()));

@@ -27,7 +27,8 @@ class WrapperHandle {
   [[nodiscard]] Report explain() const;
   /// It keeps replaying and captures nothing new, until `reset`.
   void freeze() const;
-  /// Waits for the work on other threads, so that its graphs have their final form.
+  /// Waits for the work on other threads, so that its graphs take their final form. A graph's next
+  /// replay checks its fused kernels, and those after that run them.
   void settle() const;
   /// Drops its graphs and their memory.
   void reset() const;

@@ -1,8 +1,8 @@
 """A pickled wrapper opens in every later release. TorchScript files have their own tests.
 
 data/wrapped_v1.pt is `torch.save(cg.graphed(network(), **OPTIONS), path)` in format 1, and
-wrapped_v2.pt the same with OPTIONS_2. They stand for the files that users have, so they are never
-written again.
+wrapped_v2.pt the same with OPTIONS_2, and wrapped_v3.pt that with `fuse=False`. They stand for the
+files that users have, so they are never written again.
 """
 
 import pickle
@@ -70,18 +70,19 @@ def test_a_pickle_of_format_1_opens_as_a_wrapper_of_its_model():
 
 
 def test_a_pickle_of_format_1_keeps_its_options_and_attribute_rules():
-    assert saved_options(version_1()) == {**OPTIONS, "pad": ()}
+    assert saved_options(version_1()) == {**OPTIONS, "fuse": True, "pad": ()}
 
 
-def test_a_pickle_of_format_2_opens_with_its_pads():
-    fast = torch.load(VERSION_1.with_name("wrapped_v2.pt"), weights_only=False)
+@pytest.mark.parametrize(("name", "fuse"), [("wrapped_v2.pt", True), ("wrapped_v3.pt", False)])
+def test_a_pickle_of_a_later_format_opens_with_its_pads(name, fuse):
+    fast = torch.load(VERSION_1.with_name(name), weights_only=False)
     assert fast(torch.ones(1, 2)).tolist() == [[3.5, 0.0]]
-    assert saved_options(fast) == SAVED_2
+    assert saved_options(fast) == {**SAVED_2, "fuse": fuse}
 
 
 def test_what_is_saved_does_not_change_without_a_new_format_version():
     function, (version, _, options) = cg.graphed(network(), **OPTIONS_2).__reduce_ex__(2)
-    assert (function, version, options) == (restore, 2, SAVED_2)
+    assert (function, version, options) == (restore, 3, {**SAVED_2, "fuse": True})
 
 
 def test_a_pickle_of_a_newer_format_gets_an_error_that_gives_both_versions():

@@ -88,6 +88,16 @@ TEST_F(Deploy, ReplacedWeightsAndChangedAttributesAreNeverStale) {
   expect_plain_results();
 }
 
+TEST_F(Deploy, KernelsAreFusedWithNoPython) {
+  REQUIRE_GPU();
+  expect_plain_results();
+  fast.settle();
+  expect_plain_results();
+  fast.settle();
+  const GraphStatistics statistics = fast.graphs().at(0)->statistics();
+  EXPECT_LT(statistics.launched_node_count, statistics.node_count) << fast.explain().str();
+}
+
 TEST_F(Deploy, KeywordsAndContainersPassThrough) {
   for (int call = 0; call < kSettle; ++call) {
     const std::vector<at::Tensor> xs = {input(), input()};

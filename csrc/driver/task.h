@@ -1,15 +1,19 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 
 namespace cudagraph_ext::detail {
 
-/// Work on the engine's one other thread, which lives only while there is some. The work must not
-/// throw, need Python, or own anything: its owner waits for it before it goes. A `fork` and the
+/// Work on one of the engine's other threads, which live only while there is some. The work must
+/// not throw, need Python, or own anything: its owner waits for it before it goes. A `fork` and the
 /// exit of the process wait only for the work that is running.
 class Task {
  public:
-  explicit Task(std::function<void()> work);
+  /// Graphs are made by one thread, as the driver would make several take turns.
+  enum class Queue : uint8_t { Graphs, Compiler };
+
+  explicit Task(std::function<void()> work, Queue queue = Queue::Graphs);
   /// Takes it out of the queue, or waits for it if it has begun.
   ~Task();
   Task(const Task&) = delete;
@@ -20,8 +24,9 @@ class Task {
   void wait();
 
  private:
-  friend class Worker;
+  friend class Workers;
   std::function<void()> work_;
+  Queue queue_;
 };
 
 }  // namespace cudagraph_ext::detail
