@@ -18,7 +18,7 @@ def _for_inference(job: Job, row: Row) -> None:
 
 def _measure(flags: argparse.Namespace) -> Record:
     # These take seconds to import, and a report on saved runs needs none of them.
-    from benchmarks import capture_time, fallbacks, families, fusion, node_controls
+    from benchmarks import capture_time, fallbacks, families, fusion, node_controls, profiling
 
     jobs: dict[str, Job] = {
         "priority": node_controls.priority,
@@ -35,6 +35,7 @@ def _measure(flags: argparse.Namespace) -> Record:
         "moving": families.moving,
         "members": families.members,
         "lengths": families.lengths,
+        "profile": profiling.profile,
         "final_form": fusion.final_form,
         "fused_toggle": fusion.toggle,
         "large_model": fusion.large_model,

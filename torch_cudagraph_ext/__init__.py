@@ -28,6 +28,7 @@ from ._eager import eager
 from ._graphed import graphed
 from ._options import BackendOptions, configure, options
 from ._pad import Pad
+from ._profile import Profile, ProfiledNode, profile
 from ._regions import region
 from ._report import FallbackWarning, Reason, Report, Segment
 from ._script import script
@@ -58,6 +59,8 @@ __all__ = [
     "Node",
     "NodeSelection",
     "Pad",
+    "Profile",
+    "ProfiledNode",
     "Reason",
     "Report",
     "Segment",
@@ -71,6 +74,7 @@ __all__ = [
     "graphs",
     "options",
     "priority_range",
+    "profile",
     "region",
     "reset",
     "script",

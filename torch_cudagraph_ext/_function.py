@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn import Module
 
 from . import _C
 from ._pad import check_arguments
+from ._report import users_line
 from ._wrapper import Options, Wrapper, callee_for, for_compiler, recipe, wrap
 
 
@@ -25,7 +27,7 @@ class GraphedFunction(Wrapper):
         self._cg_original = target
         self._cg_options = options
         name = getattr(target, "__name__", type(target).__name__)
-        self._cg_engine = _C.Wrapper(options.for_engine(name))
+        self._cg_engine = _C.Wrapper(options.for_engine(name), users_line())
         module = owner if isinstance(owner, Module) else None
         self._cg_call = callee_for(self._cg_engine, target, module, hooks=False)
 
@@ -38,6 +40,17 @@ class GraphedFunction(Wrapper):
         """As a decorated method, it gets the instance as an argument."""
         binds = instance is not None and isinstance(self._cg_original, types.FunctionType)
         return types.MethodType(self, instance) if binds else self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`torch.fx` traces only functions, and also wants their globals."""
+        return type(self._cg_original if is_fx_symbolic_tracing() else self)
+
+    @property
+    def __globals__(self) -> Any:
+        if not is_fx_symbolic_tracing():
+            raise AttributeError("__globals__")
+        return self._cg_original.__globals__
 
     def __repr__(self) -> str:
         return f"graphed({self._cg_original!r})"

@@ -12,6 +12,7 @@ from torch.nn import Module
 from . import _C
 from ._methods import Routes, routed_methods
 from ._pad import check_arguments
+from ._report import users_line
 from ._wrapper import Options, Wrapper, callee_for, for_compiler, recipe, wrap
 
 # What Lightning, `Module.compile` and Hugging Face assign must not reach the original through the
@@ -28,6 +29,15 @@ _SLOTS = (
 )
 
 _subclasses: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
+
+
+class _Forward(property):
+    """On the class it is the model's function, which `torch.fx` looks for there."""
+
+    def __get__(self, instance: object, owner: Any = None) -> Any:
+        if instance is None and owner is not GraphedModule:
+            return owner.__bases__[1].forward
+        return super().__get__(instance, owner)
 
 
 class GraphedModule(Wrapper):
@@ -50,6 +60,9 @@ class GraphedModule(Wrapper):
         """Hooks are given the original, and may look it up among `named_modules()`."""
         return other is self or bool(self._cg_original == other)
 
+    def __repr__(self) -> str:
+        return f"graphed({self._cg_original!r})"
+
     def __hash__(self) -> int:
         return hash(self._cg_original)
 
@@ -68,7 +81,7 @@ class GraphedModule(Wrapper):
     def _is_redirected(self) -> bool:
         return "forward" in self._cg_own or self._compiled_call_impl is not None
 
-    @property
+    @_Forward
     def forward(self) -> Any:
         if is_dynamo_compiling():
             return for_compiler(self, self._cg_original.forward, self._cg_forward)
@@ -148,7 +161,7 @@ def wrap_module(module: Module, options: Options) -> Module:
     if options.pad:
         check_arguments(options.pad, module.forward)
     wrapper: Module = object.__new__(_subclass_of(type(module)))
-    engine = _C.Wrapper(options.for_engine(type(module).__name__))
+    engine = _C.Wrapper(options.for_engine(type(module).__name__), users_line())
     fields = {
         "__dict__": vars(module),
         "_cg_original": module,

@@ -3,10 +3,12 @@
 import dataclasses
 import numbers
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _C
 from ._values import DeviceSelectionStrategy, published
+
+_KEPT: Any = ...
 
 
 @published
@@ -52,11 +54,27 @@ def options() -> BackendOptions:
     return BackendOptions(**fields)
 
 
-def configure(**fields: bool | int | str) -> AbstractContextManager[BackendOptions]:
+def configure(
+    *,
+    enable_cuda_graphs: bool = _KEPT,
+    enable_stream_capture: bool = _KEPT,
+    enable_memory_pooling: bool = _KEPT,
+    enable_error_checking: bool = _KEPT,
+    enable_synchronous_execution: bool = _KEPT,
+    log_kernel_launches: bool = _KEPT,
+    default_stream_priority: int = _KEPT,
+    enable_unified_memory: bool = _KEPT,
+    enable_multi_device: bool = _KEPT,
+    device_selection_strategy: DeviceSelectionStrategy | str = _KEPT,
+    preferred_device_id: int = _KEPT,
+    **unknown: NoReturn,
+) -> AbstractContextManager[BackendOptions]:
     """Change fields of `BackendOptions` for the process, at once and all or none.
 
     Used in a `with` statement, it also gives those fields their earlier values when the block ends.
     """
+    given = {**locals(), **unknown}
+    fields = {name: it for name, it in given.items() if it is not _KEPT and it is not unknown}
     return _Restoring(_change({name: _checked(name, value) for name, value in fields.items()}))
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _C
-from ._controls import explain, graphs
+from ._controls import explain, graphs, settle
+from ._eager import eager
 from ._graphed import graphed
 from ._report import FallbackWarning
 
@@ -135,6 +136,47 @@ def _segments(wrap: Wrap) -> list[Tensor]:
     return [fast(x) for x in _batches(3 * _CALLS)]
 
 
+@torch.no_grad()
+def _shapes(wrap: Wrap) -> list[Tensor]:
+    model = wrap(_Branches())
+    return [model(x[:rows]) for x in _batches() for rows in (2, 3, 5, 8)]
+
+
+def _families() -> None:
+    _expect(len(graphs(_compare(_shapes))) == 4, "a shape has no graph")
+
+
+@torch.no_grad()
+def _reads_stores_and_calls(wrap: Wrap) -> list[Tensor]:
+    model, seen, state = _Branches(), [], {"last": _batches(1)[0]}
+    log = eager(lambda y: seen.append(y.clone()))
+
+    def call(x: Tensor) -> Tensor:
+        y = x if x.isnan().any() else model(x + state["last"])
+        log(y)
+        state["last"] = y.sin()
+        return y
+
+    return [*map(wrap(call), _batches(2 * _CALLS)), *seen, state["last"]]
+
+
+def _steps() -> None:
+    report = explain(_compare(_reads_stores_and_calls))
+    _expect(not report.reasons, f"it was not replayed whole\n{report}")
+
+
+@torch.no_grad()
+def _fusion() -> None:
+    model = nn.Sequential(_Branches(), nn.GELU(), nn.LayerNorm(_WIDTH, device="cuda"))
+    fast = graphed(model)
+    for x in _batches():
+        _expect(torch.equal(fast(x), model(x)), "the results are not eager's")
+        settle(fast)
+    report = explain(fast)
+    fused = report.launched_node_count < report.node_count and not report.notes
+    _expect(fused, f"its kernels were not fused\n{report}")
+
+
 def _node_controls() -> None:
     total = torch.zeros(_WIDTH, device="cuda")
     graph = _C.Graph()
@@ -162,6 +204,9 @@ CHECKS = [
     Check("batched products", lambda: _compare(_batched_products)),
     Check("training a module", lambda: _compare(functools.partial(_training, whole=False))),
     Check("a training step", lambda: _compare(functools.partial(_training, whole=True))),
+    Check("a family of shapes", _families),
+    Check("checks, stores and call steps", _steps),
+    Check("fusion", _fusion),
     Check("segments around a read", lambda: _compare(_segments)),
     Check("toggles, attributes, statistics", _node_controls),
 ]

@@ -95,8 +95,11 @@ class GraphStatistics:
     memory_bytes: int
 
     def as_dict(self) -> dict[str, Any]:
-        """Every field, by name."""
-        return dataclasses.asdict(self)
+        """Every field as plain data, which `json.dumps` takes. Dates are ISO 8601 text."""
+        fields = dataclasses.asdict(self)
+        return fields | {
+            key: it.isoformat() for key, it in fields.items() if isinstance(it, datetime)
+        }
 
 
 @published

@@ -1,49 +1,32 @@
 #include "nvrtc.h"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <cstdlib>
 #include <memory>
 
 #include "error.h"
+#include "library.h"
 
 namespace cudagraph_ext::detail {
 namespace {
 
-void* open_nvrtc() {
+std::string nvrtc_file() {
   const char* given = std::getenv("CUDAGRAPH_EXT_NVRTC");
-  const std::string own = "libnvrtc.so." + std::to_string(CUDART_VERSION / 1000);
-  void* library = dlopen(given != nullptr ? given : own.c_str(), RTLD_NOW);
-  if (library == nullptr) throw GraphError(std::string("cannot load NVRTC: ") + dlerror());
-  return library;
+  return given != nullptr ? given : "libnvrtc.so." + std::to_string(CUDART_VERSION / 1000);
 }
-
-/// Converts to any pointer to a function.
-struct Symbol {
-  void* library;
-  const char* name;
-
-  template <class Function>
-  operator Function*() const {
-    void* function = dlsym(library, name);
-    if (function == nullptr) throw GraphError(std::string("cannot load NVRTC: it lacks ") + name);
-    return reinterpret_cast<Function*>(function);
-  }
-};
 
 /// Its header is not a part of every toolkit. Each function returns zero for success.
 struct Nvrtc {
-  void* library = open_nvrtc();
-  int (*version)(int*, int*) = Symbol{library, "nvrtcVersion"};
-  int (*create)(void**, const char*, const char*, int, void*, void*) = Symbol{library,
-                                                                              "nvrtcCreateProgram"};
-  int (*destroy)(void**) = Symbol{library, "nvrtcDestroyProgram"};
-  int (*compile)(void*, int, const char* const*) = Symbol{library, "nvrtcCompileProgram"};
-  int (*log_size)(void*, size_t*) = Symbol{library, "nvrtcGetProgramLogSize"};
-  int (*log)(void*, char*) = Symbol{library, "nvrtcGetProgramLog"};
-  int (*cubin_size)(void*, size_t*) = Symbol{library, "nvrtcGetCUBINSize"};
-  int (*cubin)(void*, char*) = Symbol{library, "nvrtcGetCUBIN"};
+  SharedLibrary library{"NVRTC", nvrtc_file()};
+  int (*version)(int*, int*) = library["nvrtcVersion"];
+  int (*create)(void**, const char*, const char*, int, void*,
+                void*) = library["nvrtcCreateProgram"];
+  int (*destroy)(void**) = library["nvrtcDestroyProgram"];
+  int (*compile)(void*, int, const char* const*) = library["nvrtcCompileProgram"];
+  int (*log_size)(void*, size_t*) = library["nvrtcGetProgramLogSize"];
+  int (*log)(void*, char*) = library["nvrtcGetProgramLog"];
+  int (*cubin_size)(void*, size_t*) = library["nvrtcGetCUBINSize"];
+  int (*cubin)(void*, char*) = library["nvrtcGetCUBIN"];
 };
 
 const Nvrtc& nvrtc() {

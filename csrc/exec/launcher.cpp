@@ -8,6 +8,7 @@
 #include "../capture/recording.h"
 #include "../ir/printable.h"
 #include "launch_log.h"
+#include "profiler.h"
 
 namespace cudagraph_ext::detail {
 
@@ -55,6 +56,9 @@ void Launcher::launch_stages(Executable& executable, size_t step, std::span<cons
   auto next = recording.checks.begin();
   for (size_t index = 0; index < stages.size(); ++index) {
     if (stages[index].step != step) continue;
+    if (Profiler::watches(this) || Profiler::watches(owner)) [[unlikely]] {
+      Profiler::note(name_, *captured_, executable, index);
+    }
     executable.launch(index, gather, scatter, stream);
     if (stages[index].tail) return;
     check(cudaStreamSynchronize(stream), "wait for a value that it reads");

@@ -105,6 +105,10 @@ class Launcher {
     return read(static_cast<const Executable&>(*current_));
   }
 
+  /// What a profiler may watch beside the launcher itself: its wrapper's rules. Set it before
+  /// loading.
+  const void* owner = this;
+
  private:
   /// The overlapped form, in the making.
   struct Improvement {

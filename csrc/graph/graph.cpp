@@ -186,4 +186,6 @@ std::shared_ptr<const Catalog> detail::catalog_of(const Graph& graph) {
   return graph.editor_->catalog();
 }
 
+const detail::Launcher& detail::launcher_of(const Graph& graph) { return *graph.launcher_; }
+
 }  // namespace cudagraph_ext

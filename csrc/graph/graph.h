@@ -34,6 +34,7 @@ struct AttributeRule;
 
 /// That of the latest capture. Throws GraphError without one.
 std::shared_ptr<const Catalog> catalog_of(const Graph& graph);
+const Launcher& launcher_of(const Graph& graph);
 
 }  // namespace detail
 
@@ -94,6 +95,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
  private:
   friend class Node;
   friend std::shared_ptr<const detail::Catalog> detail::catalog_of(const Graph& graph);
+  friend const detail::Launcher& detail::launcher_of(const Graph& graph);
   friend class NodeSelection;
   friend class detail::ManualCapture;
   friend class detail::Registry;

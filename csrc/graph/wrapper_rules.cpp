@@ -193,6 +193,7 @@ Registry::View WrapperRules::make_graph(std::string name,
                                         LaunchPlan plan) {
   Registry::View view = Registry::add_view(std::move(name), captured->pool()->device());
   view.graph->rules_ = weak_from_this();
+  view.launcher->owner = this;
   std::unique_lock lock(mutex_);
   std::vector<AttributeRule> attributes = attributes_;
   lock.unlock();

@@ -11,6 +11,7 @@ struct Reason {
   std::string cause;     ///< Continues "the call ...", as in "reads a value from the GPU".
   std::string location;  ///< The user's "file:line", where it is known.
   std::string remedy;
+  double seconds = 0;  ///< In a report: the time of the eager code that it has led to.
 
   bool operator==(const Reason&) const = default;
 };

@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -164,6 +165,7 @@ class Call {
   /// Null unless the wrapper has disabled nodes; see `run_eagerly`.
   std::shared_ptr<const std::vector<Toggle>> toggles;
   WrapperRules* rules = nullptr;
+  std::atomic<int64_t>* eager_time = nullptr;  ///< Its wrapper's, for the time of call steps.
   /// Copies into graph memory that come before its first node, beside those of `inputs`.
   std::vector<Copy> refills;
   /// Whether it stands for `user_call()` with padded inputs, so that only a replay's result is of

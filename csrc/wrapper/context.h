@@ -11,6 +11,7 @@
 #include "diagnostics.h"
 #include "graphed_options.h"
 #include "padding/padder.h"
+#include "time_account.h"
 
 namespace cudagraph_ext::detail {
 
@@ -38,6 +39,7 @@ struct WrapperContext {
   Diagnostics diagnostics{name, options.strict};
   GraphMemory memory{options.max_memory};
   Padder padder{options.pad, diagnostics};
+  TimeAccount time;
   std::atomic<int64_t> calls = 0;
   std::atomic<bool> frozen = false;
 };

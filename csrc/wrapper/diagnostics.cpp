@@ -3,19 +3,13 @@
 #include <algorithm>
 
 #include "../driver/error.h"
+#include "time_account.h"
 
 namespace cudagraph_ext::detail {
 namespace {
 
 /// A report is for people, and a long-running program must not grow one without end.
 constexpr size_t kMaxLines = 256;
-
-template <class Line>
-void add_once(std::vector<Line>& lines, const Line& line) {
-  if (lines.size() < kMaxLines && std::ranges::find(lines, line) == lines.end()) {
-    lines.push_back(line);
-  }
-}
 
 /// "the call reads ... in 'encoder' at train.py:12. Keep ..."
 std::string sentence(const Reason& reason) {
@@ -29,16 +23,26 @@ void Diagnostics::raise_if_strict(const Reason& reason) const {
   if (strict_) throw CaptureError(subject() + " is strict, and " + sentence(reason));
 }
 
+// A module and the segment that it then becomes find the same line.
+std::vector<Reason>::iterator Diagnostics::find(const Reason& reason) {
+  return std::ranges::find_if(reasons_, [&](const Reason& known) {
+    return known.location == reason.location && known.module == reason.module &&
+           known.remedy == reason.remedy &&
+           (!known.location.empty() || known.cause == reason.cause);
+  });
+}
+
+void Diagnostics::charge(const Reason& reason, int64_t nanoseconds) {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = find(reason); known != reasons_.end())
+    known->seconds += seconds(nanoseconds);
+}
+
 void Diagnostics::explain(Frontend& frontend, const Reason& reason) {
   {
     const std::lock_guard lock(mutex_);
-    // A module and the segment that it then becomes find the same line.
-    const auto same_line = std::ranges::find_if(reasons_, [&](const Reason& known) {
-      return !known.location.empty() && known.location == reason.location &&
-             known.module == reason.module && known.remedy == reason.remedy;
-    });
-    if (same_line != reasons_.end()) return;
-    add_once(reasons_, reason);
+    if (find(reason) != reasons_.end()) return;
+    if (reasons_.size() < kMaxLines) reasons_.push_back(reason);
     if (strict_ || warned_.size() >= kMaxLines || !warned_.insert(reason.cause).second) return;
   }
   frontend.warn(subject() + " falls back: " + sentence(reason));
@@ -46,7 +50,7 @@ void Diagnostics::explain(Frontend& frontend, const Reason& reason) {
 
 void Diagnostics::note(const std::string& text) {
   const std::lock_guard lock(mutex_);
-  add_once(notes_, text);
+  if (notes_.size() < kMaxLines && std::ranges::count(notes_, text) == 0) notes_.push_back(text);
 }
 
 void Diagnostics::fill(Report& report) const {

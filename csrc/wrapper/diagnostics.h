@@ -18,6 +18,8 @@ class Diagnostics {
 
   /// Keeps a reason, and warns the first time that its cause comes up.
   void explain(Frontend& frontend, const Reason& reason);
+  /// Adds to what a reason that it keeps has cost.
+  void charge(const Reason& reason, int64_t nanoseconds);
   void raise_if_strict(const Reason& reason) const;
   void note(const std::string& text);
 
@@ -28,6 +30,8 @@ class Diagnostics {
   [[nodiscard]] const std::string& subject() const { return subject_; }
 
  private:
+  std::vector<Reason>::iterator find(const Reason& reason);
+
   const std::string subject_;
   const bool strict_;
   mutable std::mutex mutex_;

@@ -88,7 +88,7 @@ bool Dispatch::replay(const Variants& variants) {
     const std::lock_guard lock(cache_.mutex);
     if (!stale_.empty()) cache_.remove_stale(*entry_, stale_, dropped_);
     visit_family(*variant.family);
-    advance(event::Replayed{variant.captured->launcher->gpu_time()});
+    advance(event::Replayed{gpu_time_.emplace(variant.captured->launcher->gpu_time())});
     entry_->group->traffic.note_call(true);
     return true;
   }
@@ -157,6 +157,7 @@ Action Dispatch::decide(const Event& event) {
 }
 
 void Dispatch::act(Action action) {
+  if (fallback_) cause_ = fallback_;
   switch (action) {
     case Action::Monitor:
       return run_call(call_.make_monitor().get());

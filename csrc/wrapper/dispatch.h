@@ -25,6 +25,12 @@ class Dispatch {
   void run_segments();
   /// Whether it launched a graph of this cache's.
   [[nodiscard]] bool replayed() const { return replayed_; }
+  /// Set if it was a replay and nothing else: the GPU's nanoseconds for one, or zero.
+  [[nodiscard]] std::optional<int64_t> gpu_time() const { return gpu_time_; }
+  /// Why it ran eagerly, if that was a fallback.
+  [[nodiscard]] std::shared_ptr<const Reason> cause() const {
+    return {cause_, cause_ && cause_->reason ? &*cause_->reason : nullptr};
+  }
 
  private:
   [[nodiscard]] ShapeGroup* shape_group() const { return (entry_ ? entry_->group : group_).get(); }
@@ -94,6 +100,8 @@ class Dispatch {
   std::vector<const Observation*> failed_paths_;
   event::Took::Work work_ = event::Took::Work::Eager;
   bool replayed_ = false;
+  std::optional<int64_t> gpu_time_;
+  std::shared_ptr<const Fallback> cause_;
 };
 
 }  // namespace cudagraph_ext::detail

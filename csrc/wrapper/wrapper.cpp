@@ -74,8 +74,9 @@ const char* why_aside(const Call& call, bool is_segment) {
 
 }  // namespace
 
-Wrapper::Wrapper(GraphedOptions options)
-    : context_(std::make_shared<WrapperContext>(std::move(options))),
+Wrapper::Wrapper(GraphedOptions options, std::string origin)
+    : origin_(std::move(origin)),
+      context_(std::make_shared<WrapperContext>(std::move(options))),
       root_(std::make_shared<CallCache>("", false)) {
   context_->options.validate();
 }
@@ -93,7 +94,20 @@ void Wrapper::call(Call& call) {
 }
 
 void Wrapper::call_segment(CallCache& cache, Call& call) {
+  const Stopwatch stopwatch;
+  const Spent spent = serve(cache, call);
+  const int64_t time = stopwatch.own_nanoseconds();
+  if (spent.gpu_time) {
+    context_->time.in_graphs += std::max(time, *spent.gpu_time);
+  } else {
+    context_->time.eager += time;
+    if (spent.cause) context_->diagnostics.charge(*spent.cause, time);
+  }
+}
+
+Wrapper::Spent Wrapper::serve(CallCache& cache, Call& call) {
   call.rules = context_->rules.get();
+  call.eager_time = &context_->time.eager;
   call.toggles = call.rules->toggles();
   Modes::current().add_to(call.signature);
   call.signature.add(current_region());  // Its nodes have that name.
@@ -113,16 +127,21 @@ void Wrapper::call_segment(CallCache& cache, Call& call) {
     }
   }
   if (aside != nullptr) [[unlikely]] {
-    if (cache.segment) return call.run();
+    if (cache.segment) {
+      call.run();
+      return {};
+    }
     context_->diagnostics.note(aside);
     if (Tracer* tracer = Tracer::current()) tracer->note_inner_toggles(call.rules->toggled());
-    return run_eagerly(call);
+    run_eagerly(call);
+    return {};
   }
   if (call.refusal) [[unlikely]] {
     call.refusal->module = cache.module;
     context_->explain(call, *call.refusal);
     context_->diagnostics.raise_if_strict(*call.refusal);
-    return Dispatch(context_, cache, call).run_segments();
+    Dispatch(context_, cache, call).run_segments();
+    return {.cause = std::make_shared<const Reason>(*call.refusal)};
   }
   if (padding) {
     Signature padded = call.signature;
@@ -136,6 +155,7 @@ void Wrapper::call_segment(CallCache& cache, Call& call) {
     launched = true;
     cache.replays.fetch_add(1, std::memory_order_relaxed);
   }
+  return {dispatch.gpu_time(), dispatch.cause()};
 }
 
 std::shared_ptr<CallCache> Wrapper::add_segment(std::string module) {
@@ -169,6 +189,9 @@ std::vector<std::shared_ptr<Graph>> Wrapper::graphs() const {
 
 Report Wrapper::explain() const {
   Report report;
+  report.seconds_in_graphs = seconds(context_->time.in_graphs);
+  report.seconds = report.seconds_in_graphs + seconds(context_->time.eager);
+  report.memory_bytes = context_->memory.bytes();
   context_->diagnostics.fill(report);
   report.name = context_->name;
   report.calls = context_->calls;
@@ -185,12 +208,28 @@ Report Wrapper::explain() const {
     if (count > 0 && cache->replays > 0)
       report.segments.push_back({cache->module, count, cache->replays});
   }
-  if (complaint) report.reasons.push_back(*std::move(complaint));
+  for (const auto& [_, graph] : graphs) {
+    const GraphStatistics statistics = graph->statistics();
+    report.node_count += statistics.node_count;
+    report.launched_node_count += statistics.launched_node_count;
+  }
+  if (complaint) {
+    // Calls that have no graph, and no reason of their own, are those of too many shapes.
+    complaint->seconds = report.seconds - report.seconds_in_graphs;
+    for (const Reason& other : report.reasons) complaint->seconds -= other.seconds;
+    report.reasons.push_back(*std::move(complaint));
+  }
+  for (Reason& reason : report.reasons) {
+    if (reason.location.empty()) reason.location = origin_;
+  }
+  std::ranges::stable_sort(report.reasons, std::greater(), &Reason::seconds);
   std::ranges::move(context_->rules->fusion_notes(), std::back_inserter(report.notes));
   if (report.calls == 0) report.notes.emplace_back("It was never called.");
   if (context_->frozen) report.notes.emplace_back("It is frozen, and captures nothing new.");
   return report;
 }
+
+const WrapperRules& Wrapper::rules() const { return *context_->rules; }
 
 void Wrapper::freeze() { context_->frozen = true; }
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,8 @@ class CallCache;
 /// it.
 class Wrapper {
  public:
-  explicit Wrapper(GraphedOptions options);
+  /// `origin` is the "file:line" that made it, for reasons that have no line of their own.
+  explicit Wrapper(GraphedOptions options, std::string origin = "");
   ~Wrapper();
   Wrapper(const Wrapper&) = delete;
   Wrapper& operator=(const Wrapper&) = delete;
@@ -42,13 +44,22 @@ class Wrapper {
   /// Drops all graphs and what was learnt. The counts of calls and replays stay.
   void reset();
   [[nodiscard]] const GraphedOptions& options() const;
+  [[nodiscard]] const WrapperRules& rules() const;
   /// Whether any of its operators is disabled.
   [[nodiscard]] bool toggled() const;
   [[nodiscard]] int64_t calls() const;
 
  private:
+  /// What a call's time went into: a replay, or else eager code for a cause that may be known.
+  struct Spent {
+    std::optional<int64_t> gpu_time{};
+    std::shared_ptr<const Reason> cause{};
+  };
+
+  Spent serve(CallCache& cache, Call& call);
   [[nodiscard]] std::vector<std::shared_ptr<CallCache>> caches() const;
 
+  const std::string origin_;
   std::shared_ptr<WrapperContext> context_;
   std::shared_ptr<CallCache> root_;
   mutable std::mutex mutex_;

@@ -1,6 +1,7 @@
 """Statistics, and the clones and updates that they count."""
 
 import gc
+import json
 import time
 from datetime import datetime, timedelta, timezone
 
@@ -42,9 +43,16 @@ def test_statistics_are_an_immutable_snapshot():
 def test_as_dict_has_every_field():
     statistics = Counters().graph.statistics()
     fields = ["name", "capture_mode", "cloned_from", "created_at", "last_executed_at"]
-    fields += ["node_count", "edge_count", *(f"{name}_count" for name in COUNTS)]
+    fields += [
+        "node_count",
+        "launched_node_count",
+        "edge_count",
+        *(f"{name}_count" for name in COUNTS),
+    ]
     fields += ["total_execution_time_ms", "last_execution_time_ms", "memory_bytes"]
-    assert statistics.as_dict() == {field: getattr(statistics, field) for field in fields}
+    expected = {field: getattr(statistics, field) for field in fields}
+    expected["created_at"] = statistics.created_at.isoformat()
+    assert json.loads(json.dumps(statistics.as_dict())) == expected
 
 
 def test_the_dates_are_in_utc_and_follow_the_events():

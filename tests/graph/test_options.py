@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import gc
+import inspect
 import os
 import subprocess
 import sys
@@ -345,3 +347,8 @@ def test_without_a_gpu_a_capture_and_a_choice_of_device_say_so():
     for attempt in (cg.select_device, cg.priority_range, lambda: capture(contextlib.nullcontext)):
         with pytest.raises(cg.GraphError, match="GPU|CUDA device"):
             attempt()
+
+
+def test_an_editor_can_complete_every_option():
+    names = [field.name for field in dataclasses.fields(cg.BackendOptions)]
+    assert list(inspect.signature(cg.configure).parameters) == [*names, "unknown"]

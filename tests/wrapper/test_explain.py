@@ -1,6 +1,8 @@
 """What a wrapper tells its user, and the controls that it offers."""
 
 import inspect
+import json
+import time
 import warnings
 
 import pytest
@@ -101,6 +103,66 @@ def test_a_reason_gives_the_module_the_cause_the_line_and_a_remedy(kind):
     assert reason.remedy
     assert line in str(report) and "0.first" in str(report)
     assert report.replays <= report.calls == SEGMENT_CALLS
+
+
+@pytest.mark.gpu
+def test_a_model_that_gains_nothing_is_not_flattered_and_its_dearest_reason_comes_first():
+    class Sleeps(TwoBlocks):
+        def between(self, hidden):
+            time.sleep(0.1)
+            return hidden
+
+    fast = called(cg.graphed(nn.Sequential(Reads(), Sleeps())), SEGMENT_CALLS)
+    report = cg.explain(fast)
+    assert report.replays > 0 and 0 < report.time_in_graphs < 0.5
+    assert (report.reasons[0].module, report.reasons[-1].module) == ("1", "0"), report
+    assert report.reasons[0].seconds > 1
+
+
+@pytest.mark.gpu
+def test_a_call_step_does_not_count_as_time_in_graphs():
+    rest = cg.eager(lambda: time.sleep(0.1))
+    report = cg.explain(called(cg.graphed(lambda x: (x.sin(), rest())), SEGMENT_CALLS))
+    assert report.replays > CALLS and 0 < report.time_in_graphs < 0.5
+
+
+@pytest.mark.gpu
+def test_a_report_gives_the_memory_held_and_what_was_fused():
+    fast = called(cg.graphed(lambda x: x.sin().cos().exp()))
+    for _ in range(2):
+        cg.settle(called(fast))
+    report = cg.explain(fast)
+    assert (report.node_count, report.launched_node_count) == (3, 1)
+    assert report.memory_bytes > cg.graphs(fast)[0].statistics().memory_bytes
+    assert "launch 1 nodes for the 3" in str(report)
+
+
+@pytest.mark.gpu
+def test_a_reason_that_no_line_has_caused_gives_the_one_that_made_the_wrapper():
+    line = inspect.currentframe().f_lineno + 1
+    fast = cg.graphed(mlp())
+    for rows in range(1, 400):
+        called(fast, 1, rows)
+    (reason,) = cg.explain(fast).reasons
+    assert reason.location.endswith(f"test_explain.py:{line}")
+
+
+def test_a_model_that_contains_wrappers_is_explained_as_one():
+    shared = cg.graphed(mlp())
+    model = nn.Sequential(shared, nn.Sequential(cg.graphed(Reads()), shared))
+    model.add_module("unused", None)
+    for x in batches(SEGMENT_CALLS):
+        model[1](model[0](x))
+    report = cg.explain(model)
+    assert (report.name, report.calls) == ("Sequential", 3 * SEGMENT_CALLS)
+    if torch.cuda.is_available():
+        assert {it.module for it in report.segments} == {"0", "1.0.first", "1.0.second"}
+        assert [it.module for it in report.reasons] == ["1.0"]
+
+
+def test_a_report_is_plain_data():
+    fields = json.loads(json.dumps(cg.explain(called(cg.graphed(Reads()))).as_dict()))
+    assert fields["calls"] == CALLS and {"reasons", "time_in_graphs"} <= set(fields)
 
 
 @pytest.mark.gpu

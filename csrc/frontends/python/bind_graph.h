@@ -10,6 +10,7 @@ using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 
 /// Binds `Graph` (held by `std::shared_ptr`), its nodes and attributes, the options and the errors.
 void bind_graph(pybind11::module_& module);
+void bind_profiler(pybind11::module_& module);
 /// The part of `bind_graph` for nodes and attributes.
 void bind_nodes(pybind11::module_& module);
 

@@ -134,18 +134,32 @@ GraphedOptions to_options(std::optional<std::string> name, int64_t warmup, bool 
   return options;
 }
 
-py::tuple explain(const Wrapper& wrapper) {
-  const Report report = wrapper.explain();
+/// The fields of a `Report`, in its order.
+py::tuple to_tuple(const Report& report) {
   py::list segments;
   for (const Segment& segment : report.segments) {
     segments.append(py::make_tuple(segment.module, segment.graphs, segment.replays));
   }
   py::list reasons;
-  for (const Reason& reason : report.reasons) {
-    reasons.append(py::make_tuple(reason.module, reason.cause, reason.location, reason.remedy));
+  for (const auto& [module, cause, location, remedy, seconds] : report.reasons) {
+    reasons.append(py::make_tuple(module, cause, location, remedy, seconds));
   }
   return py::make_tuple(report.name, report.calls, report.replays, segments, reasons, report.notes,
-                        report.str());
+                        report.time_in_graphs(), report.memory_bytes, report.node_count,
+                        report.launched_node_count, report.str());
+}
+
+Report explain_unlocked(const Wrapper& wrapper) {
+  const py::gil_scoped_release unlocked;
+  return wrapper.explain();
+}
+
+py::tuple explain_parts(
+    std::string name, const std::vector<std::pair<std::string, std::shared_ptr<Wrapper>>>& parts) {
+  Report report;
+  report.name = std::move(name);
+  for (const auto& [path, wrapper] : parts) report.include(explain_unlocked(*wrapper), path);
+  return to_tuple(report);
 }
 
 /// The cause, if a call of this object by native code would be one.
@@ -186,15 +200,16 @@ void bind_wrapper(py::module_& module) {
   py::class_<Pad>(module, "_Pad").def(py::init(&to_pad));
   py::class_<GraphedOptions>(module, "GraphedOptions").def(py::init(&to_options));
   py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
-      .def(py::init<GraphedOptions>())
+      .def(py::init<GraphedOptions, std::string>())
       .def("callee", make_callee)
       .def("graphs", &Wrapper::graphs)
-      .def("explain", explain)
+      .def("explain", [](const Wrapper& self) { return to_tuple(explain_unlocked(self)); })
       .def_property_readonly("toggled", &Wrapper::toggled)
       .def_property_readonly("calls", &Wrapper::calls)
       .def("freeze", &Wrapper::freeze)
       .def("settle", &Wrapper::settle, py::call_guard<py::gil_scoped_release>())
       .def("reset", reset);
+  module.def("_explain_parts", explain_parts);
   module.attr("_MAX_GUARDED_BYTES") = Footprint::kMaxGuardedBytes;
   module.def("_is_worth_intercepting", is_worth_intercepting);
   module.def("_is_library_file",

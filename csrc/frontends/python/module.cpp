@@ -36,6 +36,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace cudagraph_ext::detail;
   bind_graph(module);
   bind_wrapper(module);
+  bind_profiler(module);
   bind_guard_kinds(module);
   bind_dry_run(module);
   bind_self_check(module);

@@ -31,17 +31,22 @@ std::vector<std::pair<std::string, std::shared_ptr<Graph>>> GraphMemory::graphs(
   return live;
 }
 
-int64_t GraphMemory::room_for_pools() const {
-  int64_t room =
-      limit_ ? *limit_
-             : static_cast<int64_t>(at::cuda::getCurrentDeviceProperties()->totalGlobalMem / 4);
+int64_t GraphMemory::pool_bytes() const {
+  int64_t bytes = 0;
   std::vector<std::shared_ptr<Pool>> pools;  // One may die with this, so not under the lock.
   const std::lock_guard lock(mutex_);
   for (const auto& weak : pools_) {
     if (const auto& pool = pools.emplace_back(weak.lock()))
-      room -= static_cast<int64_t>(pool->bytes());
+      bytes += static_cast<int64_t>(pool->bytes());
   }
-  return room;
+  return bytes;
+}
+
+int64_t GraphMemory::room_for_pools() const {
+  const int64_t limit =
+      limit_ ? *limit_
+             : static_cast<int64_t>(at::cuda::getCurrentDeviceProperties()->totalGlobalMem / 4);
+  return limit - pool_bytes();
 }
 
 std::shared_ptr<Pool> GraphMemory::shared_pool(c10::DeviceIndex device) const {

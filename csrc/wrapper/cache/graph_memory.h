@@ -26,6 +26,7 @@ class GraphMemory {
                                           const std::shared_ptr<Pool>& pool);
   /// With their segments' modules.
   [[nodiscard]] std::vector<std::pair<std::string, std::shared_ptr<Graph>>> graphs() const;
+  [[nodiscard]] int64_t bytes() const { return pool_bytes() + *executable_bytes_; }
   /// The bytes that the limit still leaves on the current device. It may be negative.
   [[nodiscard]] int64_t room() const { return room_for_pools() - *executable_bytes_; }
   /// The same if executables took none.
@@ -42,6 +43,8 @@ class GraphMemory {
     std::string module;
     std::weak_ptr<Graph> graph;
   };
+
+  [[nodiscard]] int64_t pool_bytes() const;
 
   const std::optional<int64_t> limit_;
   mutable std::mutex mutex_;

@@ -12,6 +12,7 @@
 #include "../captured_call.h"
 #include "../observation.h"
 #include "../skipping.h"
+#include "../time_account.h"
 
 namespace cudagraph_ext::detail {
 
@@ -69,8 +70,10 @@ Tensors CapturedCall::call_function(Call& call, const CapturedStep& step, at::Te
   std::optional<Result> result;
   try {
     const c10::AutoGradMode grad_mode(step.seen.grad_mode);
+    const Stopwatch stopwatch;
     run_call_step(call, step.seen.module, step.seen.region,
                   [&] { result = call.invoke(*step.seen.function, arguments); });
+    if (call.eager_time != nullptr) *call.eager_time += stopwatch.own_nanoseconds();
   } catch (const Refusal& refusal) {
     throw broken(call, "done what it did not before: the call " + refusal.reason.cause);
   }

@@ -1,5 +1,7 @@
 """torch.ops.cudagraph_ext, from Python, from TorchScript and under torch.compile."""
 
+from datetime import datetime
+
 import pytest
 import torch
 import torchscript
@@ -237,10 +239,12 @@ def test_statistics_give_every_number():
     counters.replay()
     numbers, fields = ops.statistics("counted"), counters.graph.statistics().as_dict()
     plain = {field: value for field, value in fields.items() if type(value) in (int, float)}
-    assert len(plain) == 10
+    assert len(plain) == 11
     assert {field: numbers[field] for field in plain} == plain
     for date in ("created_at", "last_executed_at"):
-        assert numbers[date] == pytest.approx(fields[date].timestamp(), abs=1e-3)
+        assert numbers[date] == pytest.approx(
+            datetime.fromisoformat(fields[date]).timestamp(), abs=1e-3
+        )
 
 
 @gpu

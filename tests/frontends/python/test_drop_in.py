@@ -275,3 +275,23 @@ def test_a_forward_replaced_by_its_own_wrapper_is_replayed():
         return [model(x) for x in batches()]
 
     compare(program)
+
+
+def test_a_repr_shows_what_is_wrapped():
+    model = mlp()
+    assert repr(cg.graphed(model)) == f"graphed({model!r})"
+    assert "(0): graphed(Sequential(" in repr(nn.Sequential(cg.graphed(model)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda wrap: wrap(TwoBlocks()),
+        lambda wrap: wrap(mlp()),
+        lambda wrap: nn.Sequential(wrap(TwoBlocks()), nn.ReLU()),
+        lambda wrap: wrap(lambda x: x.sin() + 1),
+    ],
+)
+def test_fx_traces_a_wrapper_as_it_does_the_original(make):
+    traced, plain = (torch.fx.symbolic_trace(make(wrap)) for wrap in (cg.graphed, lambda it: it))
+    assert traced.code == plain.code
