@@ -86,7 +86,7 @@ class RandomProgram:
         dice = random.Random(self.seed)
         leaves = [it.detach().requires_grad_(self.trains) for it in inputs]
         steps = [_unary, _unary, _binary, _binary, _binary, _view, _view, _rearrange, _cast]
-        steps += [_reduce, _multiply] + ([] if self.trains else [_change, _change, _pool])
+        steps += [_reduce, _multiply] + ([_overwrite] if self.trains else [_change, _change, _pool])
         live = [it * 1 for it in leaves]
         for _ in range(dice.randint(4, 30)):
             live.append(dice.choice(steps)(dice, dice.choice(live[-3:]), live))
@@ -162,6 +162,13 @@ def _change(dice, x, live):
     else:
         (part.add_ if kind == 2 else part.copy_)(_partner(dice, part, live) * 2)
     return owner
+
+
+def _overwrite(dice, x, live):
+    """Autograd keeps a copy of the old value."""
+    if dice.random() < 0.5:
+        return (x * 1).mul_(_partner(dice, x, live))
+    return torch.nn.functional.silu(x * 1, inplace=True)
 
 
 def _reduce(dice, x, live):

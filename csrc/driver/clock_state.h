@@ -10,6 +10,7 @@ struct ClockReading {
   uint64_t total = 0;
   uint64_t last = 0;
   uint64_t shortest = 0;
+  uint64_t repeats = 0;  ///< How many other launches were within 5% of the shortest.
 };
 
 /// A clock's side on the device.

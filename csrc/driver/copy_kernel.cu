@@ -20,6 +20,9 @@ __device__ void stamp(ClockState& clock, ClockReading* published) {
   ClockReading reading = clock.reading;
   reading.last = now - clock.started;
   reading.total += reading.last;
+  const uint64_t margin = reading.shortest / 20;
+  if (reading.last <= reading.shortest + margin) ++reading.repeats;
+  if (reading.last < reading.shortest - margin) reading.repeats = 0;
   if (reading.count++ == 0 || reading.last < reading.shortest) reading.shortest = reading.last;
   clock.reading = reading;
   *published = reading;

@@ -18,7 +18,7 @@ constexpr int64_t kLaunchesPerReading = 64;
 
 Contest::Timing timing_of(const Executable& executable) {
   const ClockReading reading = executable.lowered().clock->read();
-  return {reading.count, reading.shortest};
+  return {reading.count, reading.shortest, reading.repeats};
 }
 
 }  // namespace

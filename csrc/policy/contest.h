@@ -11,24 +11,32 @@ class Contest {
   struct Timing {
     uint64_t launches = 0;  ///< Those that have finished.
     uint64_t shortest = 0;
+    uint64_t repeats = 0;  ///< How many more of them took about that long.
   };
 
   /// The form of the next launch. They take turns until each has had its share.
   Form next() { return launches_ < 2 * kLaunches && launches_++ % 2 == 1 ? Form::Old : Form::New; }
 
+  /// Other work on the GPU may have held up every launch so far, so a time loses only if it
+  /// repeats.
   static bool is_decided(Timing newer, Timing older) {
-    return newer.launches >= kLaunches && older.launches >= kLaunches;
+    return newer.launches >= kLaunches && older.launches >= kLaunches &&
+           (gains(newer, older) || newer.repeats >= 2 || newer.launches >= kMostLaunches);
   }
 
   /// The new form wins one that is ended before it is decided.
   static Form winner(Timing newer, Timing older) {
-    const bool gains =
-        static_cast<double>(newer.shortest) <= kWorthChanging * static_cast<double>(older.shortest);
-    return gains || !is_decided(newer, older) ? Form::New : Form::Old;
+    return gains(newer, older) || !is_decided(newer, older) ? Form::New : Form::Old;
   }
 
  private:
+  static bool gains(Timing newer, Timing older) {
+    return static_cast<double>(newer.shortest) <=
+           kWorthChanging * static_cast<double>(older.shortest);
+  }
+
   static constexpr uint64_t kLaunches = 6;
+  static constexpr uint64_t kMostLaunches = 256;
   /// An overlapped form costs more to launch, so a new one must take at most this share of the
   /// time.
   static constexpr double kWorthChanging = 0.99;

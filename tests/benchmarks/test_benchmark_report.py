@@ -39,6 +39,9 @@ def test_the_chart_has_a_bar_for_each_peer_that_ran(tmp_path):
     figure = chart(runs)
     bars = {bars.get_label(): list(bars.datavalues) for bars in figure.axes[0].containers}
     assert bars == {"by hand": [1], "wrapped": [1.25], "reduce-overhead": [2]}
+    assert len(chart([run_of(a=dict.fromkeys(report.PEERS, 1))]).axes[0].containers) == len(
+        report.PEERS
+    )
     figure.savefig(tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 

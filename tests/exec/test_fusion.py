@@ -79,6 +79,45 @@ def test_training_runs_fused(whole_step):
     assert_fused(compare(program))
 
 
+@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.SiLU(inplace=True),
+        nn.Hardswish(inplace=True),
+        torch.Tensor.sin_,
+        lambda y: y.mul_(y.sum()),
+        lambda y: y.div_(y.sum(1, keepdim=True)),
+    ],
+)
+def test_the_backward_pass_gets_the_old_value_of_what_is_changed_in_place(change, whole_step):
+    def program(wrap):
+        model = mlp()
+
+        def loss(x):
+            return change(model(x)).square().sum()
+
+        def gradients(forward, x):
+            return torch.autograd.grad(forward(x), list(model.parameters()))
+
+        fast = wrap((lambda x: gradients(loss, x)) if whole_step else loss)
+        call = fast if whole_step else lambda x: gradients(fast, x)
+        return settle(wrap, fast, lambda: call(randn(4, WIDTH)))
+
+    assert_fused(compare(program))
+
+
+@torch.no_grad()
+def test_a_call_step_gets_a_tensor_that_nothing_else_uses():
+    def program(wrap):
+        seen = []
+        log = cg.eager(lambda y, value: seen.append((y.clone(), value)))
+        fast = wrap(lambda x: log(chain(x), (x[0, 0] * 2).item()))
+        return settle(wrap, fast, lambda: fast(randn(4, WIDTH))), seen
+
+    assert_fused(compare(program))
+
+
 @torch.no_grad()
 def test_each_stage_between_checks_and_call_steps_is_fused():
     def program(wrap):

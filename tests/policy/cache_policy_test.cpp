@@ -294,8 +294,15 @@ TEST(Contest, GivesBothFormsTheirLaunchesAndKeepsTheNewOnlyForAGain) {
   for (int i = 0; i < 100; ++i) plain += contest.next() == Contest::Form::Old ? 1 : 0;
   EXPECT_EQ(plain, 6);
   EXPECT_EQ(Contest::winner({6, 980}, {6, 1000}), Contest::Form::New);
-  EXPECT_EQ(Contest::winner({6, 995}, {6, 1000}), Contest::Form::Old);
-  EXPECT_EQ(Contest::winner({6, 2000}, {5, 1000}), Contest::Form::New);
+  EXPECT_EQ(Contest::winner({6, 995, 5}, {6, 1000}), Contest::Form::Old);
+  EXPECT_EQ(Contest::winner({6, 2000, 5}, {5, 1000}), Contest::Form::New);
+}
+
+TEST(Contest, GoesOnWhileTheNewFormsTimeMayBeAnotherProgramsDoing) {
+  EXPECT_FALSE(Contest::is_decided({20, 3000, 1}, {6, 1000}));
+  EXPECT_EQ(Contest::winner({20, 3000, 1}, {6, 1000}), Contest::Form::New);
+  EXPECT_TRUE(Contest::is_decided({21, 700, 0}, {6, 1000}));
+  EXPECT_EQ(Contest::winner({256, 3000, 1}, {6, 1000}), Contest::Form::Old);
 }
 
 using RecordedPolicy = RecordedProgram;

@@ -11,17 +11,53 @@ namespace {
 
 struct Found {
   const Instruction* instruction;
+  uint32_t first_node;
   Primitive primitive;
 };
 
-void find_primitives(const Instruction& instruction, std::span<const Buffer> buffers,
-                     std::vector<Found>& found) {
-  if (auto primitive = lift(instruction, buffers)) {
-    found.push_back({&instruction, *std::move(primitive)});
-    return;
+/// Finds the primitives in the outermost instruction of this number.
+struct Finder {
+  std::span<const Buffer> buffers;
+  uint32_t origin;
+  std::vector<Found> found{};
+
+  /// Whether it writes something that outlasts the outermost instruction, and `primitive` does not.
+  [[nodiscard]] bool leaves_more(const Instruction& op, const Primitive& primitive) const {
+    bool more = false;
+    const auto note = [&](const View& view) {
+      const Buffer& buffer = buffers[view.buffer];
+      const auto is_it = [&](const Write& it) { return it.view.buffer == view.buffer; };
+      more |= view.span_bytes() > 0 && (buffer.live_out || buffer.death > origin + 1) &&
+              std::ranges::none_of(primitive.writes, is_it);
+    };
+    for_each_view(op.results, note);
+    for_each_view(op.operands, [&](const View& view) {
+      if (view.effect != Effect::Reads) note(view);
+    });
+    return more ||
+           std::ranges::any_of(op.inner, [&](auto& it) { return leaves_more(it, primitive); });
   }
-  for (const Instruction& inner : instruction.inner) find_primitives(inner, buffers, found);
-}
+
+  /// Before an operator works in place, autograd may copy the old value for the backward pass. That
+  /// happens inside the operator, and is no part of its formula.
+  void search(const Instruction& op) {
+    std::optional<Primitive> primitive = lift(op, buffers);
+    Instruction rest;
+    if (primitive) rest = op;
+    auto inner = op.inner.begin();
+    for (; primitive && inner != op.inner.end() && leaves_more(rest, *primitive); ++inner) {
+      search(*inner);
+      rest.first_node = inner->end_node;
+      rest.inner.erase(rest.inner.begin());
+    }
+    if (primitive && rest.node_count() > 0 && !leaves_more(rest, *primitive)) {
+      primitive->node_count = rest.node_count();
+      found.push_back({&op, rest.first_node, *std::move(primitive)});
+      return;
+    }
+    for (; inner != op.inner.end(); ++inner) search(*inner);
+  }
+};
 
 /// For each node, whether the only edge between it and its own instruction is from the node before.
 std::vector<bool> find_links(const Program& program) {
@@ -58,10 +94,16 @@ bool is_given(const Instruction& op, uint32_t buffer) {
   return found || std::ranges::any_of(op.inner, [&](auto& it) { return is_given(it, buffer); });
 }
 
-/// A block that was freed as an operator began is not that operator's, which may be given it anew.
-void shorten_lives(Program& program) {
+/// A call step's argument is let go just before the capture ends, but a replay hands it over. And a
+/// block that was freed as an operator began is not that operator's, which may be given it anew.
+void correct_lives(Program& program) {
   for (uint32_t number = 0; number < program.buffers.size(); ++number) {
     Buffer& buffer = program.buffers[number];
+    const auto is_in_it = [&](const Access& result) {
+      return meet(result, {buffer.address, buffer.address + buffer.bytes});
+    };
+    buffer.live_out |= buffer.death == program.instructions.size() &&
+                       std::ranges::any_of(program.results, is_in_it);
     if (buffer.live_out || buffer.death <= buffer.birth + 1) continue;
     const Instruction& last = program.instructions[buffer.death - 1];
     if (last.understood && !is_given(last, number)) --buffer.death;
@@ -71,7 +113,7 @@ void shorten_lives(Program& program) {
 }  // namespace
 
 Opened open_primitives(Program program) {
-  shorten_lives(program);
+  correct_lives(program);
   const std::vector<bool> linked = find_links(program);
   const std::vector<Instruction> captured = std::exchange(program.instructions, {});
   Opened opened{std::move(program)};
@@ -79,10 +121,10 @@ Opened open_primitives(Program program) {
   for (uint32_t origin = 0; origin < captured.size(); ++origin) {
     const Instruction& op = captured[origin];
     if (op.node_count() == 0) continue;
-    std::vector<Found> found;
+    Finder finder{buffers, origin};
     if (op.understood && std::all_of(linked.begin() + op.first_node + 1,
                                      linked.begin() + op.end_node, std::identity())) {
-      find_primitives(op, buffers, found);
+      finder.search(op);
     }
     uint32_t next = op.first_node;
     const auto add = [&](uint32_t end, std::vector<Access> accesses,
@@ -93,8 +135,8 @@ Opened open_primitives(Program program) {
                                              std::exchange(next, end), end, op.understood, flops});
       opened.pieces.push_back({origin, std::move(primitive)});
     };
-    for (Found& it : found) {
-      add(it.instruction->first_node, op.accesses, std::nullopt);
+    for (Found& it : finder.found) {
+      add(it.first_node, op.accesses, std::nullopt);
       std::vector<Access> accesses = accesses_of(it, op, buffers);
       add(it.instruction->end_node, std::move(accesses), std::move(it.primitive));
     }

@@ -55,6 +55,9 @@ Module network() {
       self.total.add_(y)
       return y
 
+    def pool(self, x):
+      return self.first.forward(x).log_softmax(1).mean(1)
+
     def read(self, x):
       return self.first.forward(x) * float(x.sum())
   )");
@@ -90,10 +93,12 @@ TEST_F(Deploy, ReplacedWeightsAndChangedAttributesAreNeverStale) {
 
 TEST_F(Deploy, KernelsAreFusedWithNoPython) {
   REQUIRE_GPU();
-  expect_plain_results();
-  fast.settle();
-  expect_plain_results();
-  fast.settle();
+  for (int call = 0; call < 3 * kSettle; ++call) {
+    if (call % kSettle == 0) fast.settle();
+    const at::Tensor x = input();
+    const at::Tensor found = fast.run_method("pool", x).toTensor();
+    EXPECT_TRUE(at::equal(found, plain.run_method("pool", x).toTensor()));
+  }
   const GraphStatistics statistics = fast.graphs().at(0)->statistics();
   EXPECT_LT(statistics.launched_node_count, statistics.node_count) << fast.explain().str();
 }

@@ -75,6 +75,26 @@ TEST(Fusion, StoresWhatAnOpaqueKernelCouldRead) {
   EXPECT_THAT(written_by(found.groups.at(0)), testing::ElementsAre(0x1000, 0x1200));
 }
 
+TEST(Fusion, StoresACallStepsArgumentThoughItIsFreedBeforeTheCaptureEnds) {
+  Program program = chain_of({kInput, "0x1000 lives 0..2", "0x1200 lives 1..2 live_out"},
+                             {"sin(%0) -> (%1)", "cos(%1) -> (%2)"});
+  program.results = {{0x1000, 0x1100}};
+  EXPECT_THAT(written_by(find_groups(program).groups.at(0)), testing::ElementsAre(0x1000, 0x1200));
+}
+
+TEST(Fusion, StoresTheCopyThatAutogradMakesInsideAnOperatorThatWorksInPlace) {
+  const Grouping found = find_groups(parse(R"(buffer %0 bytes 512 at 0x8000 outside live_out
+buffer %1 bytes 512 at 0x1000 lives 0..1 live_out
+0: aten::silu_(inout %0 float32[8]) -> (%0 float32[8]) nodes 0..2 allocates %1
+  | aten::copy_(out %1 float32[8], %0 float32[8], false) -> (%1 float32[8]) nodes 0..1
+node 0 memcpy
+node 1 kernel
+edges 0 -> 1
+)"));
+  ASSERT_EQ(nodes_of_groups(found), (Groups{{0, 1}}));
+  EXPECT_THAT(written_by(found.groups[0]), testing::ElementsAre(0x1000, 0x8000));
+}
+
 TEST(Fusion, MovesAProductOutOfAGroupsWayUnlessTheGroupNeedsIt) {
   const auto groups_with = [](const std::string& last) {
     return find_groups(chain_of(
