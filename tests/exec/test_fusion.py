@@ -269,10 +269,8 @@ def test_a_priority_goes_to_the_fused_kernel_if_it_is_for_the_whole_group(filter
 
 def with_a_cosine_that_is_one_bit_off():
     library = torch.library.Library("aten", "IMPL")
-    cosine = torch.ops.aten.cos.out
-    library.impl(
-        "cos", lambda x: cosine(x, out=torch.empty_like(x)).nextafter(x.new_ones(())), "CUDA"
-    )
+    cosine, one = torch.ops.aten.cos.out, torch.ones((), device=DEVICE)
+    library.impl("cos", lambda x: cosine(x, out=torch.empty_like(x)).nextafter_(one), "CUDA")
     weight = randn(WIDTH, WIDTH)
 
     def program(wrap):
@@ -281,8 +279,9 @@ def with_a_cosine_that_is_one_bit_off():
 
     fast = compare(program).wrappers[0]
     (graph,) = cg.graphs(fast)
-    assert not graph.nodes(op="cos")[0].fused_with and graph.nodes(op="tanh")[0].fused_with
     print(cg.explain(fast))
+    assert not graph.nodes(op="cos")[0].fused_with
+    assert graph.nodes(op="tanh")[0].fused_with
 
 
 def test_the_check_leaves_out_a_group_whose_formula_is_wrong():

@@ -28,7 +28,7 @@ SCHEMAS = [
     f"set_cluster_dimension(str name, int[3] dimension, {FILTERS}) -> int",
     f"set_cluster_scheduling_policy(str name, str policy, {FILTERS}) -> int",
     f"set_cooperative(str name, bool enabled, {FILTERS}) -> int",
-    "optimize(str name) -> bool",
+    "optimize(str name, bool fuse=False) -> bool",
     "clone(str name, str new_name) -> ()",
     "statistics(str name) -> Dict(str, float)",
     "debug_dot_print(str name, str path, int flags=0) -> ()",
