@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "../passes/dag.h"
 #include "../passes/passes.h"

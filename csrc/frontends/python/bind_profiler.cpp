@@ -7,6 +7,8 @@
 namespace cudagraph_ext::detail {
 namespace {
 
+namespace py = pybind11;
+
 /// As `_profile.py` takes it.
 py::tuple as_tuple(const Profiler::Node& node) {
   py::list origins;
