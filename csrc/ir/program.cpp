@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "words.h"
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -26,6 +28,12 @@ std::vector<Access> implied_accesses(const Instruction& instruction,
   add_accesses(instruction, buffers, accesses);
   tidy(accesses);
   return accesses;
+}
+
+bool moves_storage(const Instruction& instruction) {
+  return instruction.node_count() > 0 &&
+         (is_one_of(instruction.name, {"aten::resize_", "aten::resize_as_", "aten::set_"}) ||
+          std::ranges::any_of(instruction.inner, moves_storage));
 }
 
 uint64_t peak_bytes(const Program& program) {

@@ -66,6 +66,9 @@ struct Program {
 std::vector<Access> implied_accesses(const Instruction& instruction,
                                      std::span<const Buffer> buffers);
 
+/// Whether it copies a storage in order to grow it, which reads beyond the view that it was given.
+bool moves_storage(const Instruction& instruction);
+
 /// The most bytes that the allocated buffers take at one time.
 uint64_t peak_bytes(const Program& program);
 

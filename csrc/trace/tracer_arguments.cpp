@@ -83,6 +83,8 @@ void Tracer::note_tensor(Context& context, const at::Tensor& tensor, Effect effe
   }
   outermost.given_leaf_input |= outermost.autocasts && &context == &outermost &&
                                 footprint_.is_input(tensor) && is_cached_by_autocast(tensor);
+  // Its values are not those in its memory, which is all that a program says of an operand.
+  if (tensor.is_neg()) outermost.record.understood = false;
   const bool writes = effect != Effect::Reads;
   if (writes && tensor.is_cpu() && !context.facts->understood) foreign_cpu_data_ = true;
   bool elsewhere = false;

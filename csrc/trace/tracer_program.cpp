@@ -50,6 +50,7 @@ void Tracer::append(Instruction instruction, std::optional<BufferLog::Moment> un
 
 Program Tracer::take_program() {
   const std::lock_guard lock(mutex_);
+  for (Instruction& op : trace_.instructions) op.understood &= !moves_storage(op);
   return {.buffers = buffers_.finish(trace_.instructions.size()),
           .instructions = std::exchange(trace_.instructions, {})};
 }

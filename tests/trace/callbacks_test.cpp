@@ -48,5 +48,14 @@ TEST(Tracer, DoesNotEnterItsCallbackAgainWhenTorchDispatchesInsideIt) {
   EXPECT_EQ(probe.deadlocks, 0);
 }
 
+TEST(Tracer, DoesNotClaimToKnowAnOperandThatIsNegatedLazily) {
+  const at::Tensor negated = at::ones(4)._neg_view();
+  const Tracing tracing(nullptr, nullptr, CastMode::Uncached);
+  negated.sin();
+  const std::vector<Instruction>& instructions = tracing->trace().instructions;
+  ASSERT_EQ(instructions.size(), 1);
+  EXPECT_FALSE(instructions[0].understood);
+}
+
 }  // namespace
 }  // namespace cudagraph_ext::detail

@@ -208,6 +208,19 @@ bool suits(char role, const Operand& operand) {
   return role == '-' || is_tensor || (number && role != 'b');
 }
 
+/// Torch may wrap, refuse, ignore or promote a number that an integer dtype does not hold.
+bool holds_numbers(const Formula& formula, const Invocation& call, std::string_view dtype) {
+  if (category_of(dtype) != Category::Integer || formula.domain == Conversion) return true;
+  const double count = std::exp2(8 * View{.dtype = std::string(dtype)}.item_bytes());
+  const double least = dtype == "uint8" ? 0 : -count / 2;
+  return std::ranges::equal(formula.roles, call.operands, [&](char role, const Operand& operand) {
+    const std::optional<double> number = number_in(operand);
+    return !number || role == 't' ||
+           (!std::holds_alternative<double>(operand.value) && *number >= least &&
+            *number < least + count);
+  });
+}
+
 Value take(Thread& thread, char role, const Operand& operand, const std::string& dtype,
            const Coordinates& at) {
   if (const auto* view = std::get_if<View>(&operand.value)) {
@@ -226,7 +239,9 @@ std::optional<Primitive> lift_elementwise(const Invocation& call) {
     return std::nullopt;
   }
   const std::string dtype = common_dtype(*formula, call);
-  if (!holds_for(formula->domain, dtype)) return std::nullopt;
+  if (!holds_for(formula->domain, dtype) || !holds_numbers(*formula, call, dtype)) {
+    return std::nullopt;
+  }
   std::string text(formula->text);
   if (const size_t at = text.find("<T>"); at != std::string::npos) text.replace(at + 1, 1, dtype);
   const std::string type = formula->domain == Predicate ? "bool" : dtype;

@@ -188,13 +188,15 @@ class KernelPlanner {
   }
 
   /// A group may write what it reads: in place, or where a result has an input's old block. That is
-  /// safe only if each element is stored by the one thread that loads it.
+  /// safe only if each element is stored by the one thread that loads it. Spare threads repeat the
+  /// last one's loads, which does no harm unless they check an index.
   void require_no_race() const {
+    const bool gathers = std::ranges::count(group_, 1, &Primitive::window) > 0;
     for (const Stored& store : stored_) {
       const Access written = access_to(store.view, buffers_, Use::Write);
       for (const Stored& load : loaded_) {
         if (!meet(written, access_to(load.view, buffers_, Use::Read))) continue;
-        require_fusable(load.section == store.section &&
+        require_fusable(!gathers && load.section == store.section &&
                         load.view.item_bytes() == store.view.item_bytes() &&
                         buffers_[load.view.buffer].address == buffers_[store.view.buffer].address &&
                         std::ranges::count(store.offsets, load.offsets[0]) > 0);

@@ -143,6 +143,32 @@ TEST(Fusion, LeavesAloneANumberThatIsKeptOnTheHost) {
             Groups());
 }
 
+TEST(Fusion, LeavesAloneANumberThatAnIntegerDtypeDoesNotHold) {
+  const auto is_fused = [](const std::string& call) {
+    const std::string flip = "neg_(inout %0 uint8[8]) -> (%0 uint8[8])";
+    return !find_groups(chain_of({kInput, "0x9000 outside live_out"}, {flip, call})).groups.empty();
+  };
+  const auto clamp = [](const std::string& bound) {
+    return "clamp.out(%0 uint8[8], none, " + bound + ", out %1 float32[8]) -> (%1 float32[8])";
+  };
+  EXPECT_TRUE(is_fused(clamp("255")));
+  for (const char* bound : {"256", "-1", "0.5"}) EXPECT_FALSE(is_fused(clamp(bound))) << bound;
+}
+
+TEST(Fusion, DoesNotOverwriteAnIndexThatASpareThreadMayStillCheck) {
+  const Grouping found =
+      find_groups(chain_of({kInput, "0x9000 outside live_out", "0x1000 lives 1..2 live_out"},
+                           {"neg_(inout %0 int64[3]) -> (%0 int64[3])",
+                            "index_select(%1 float32[8], 0, %0 int64[3]) -> (%2 float32[3])"}));
+  EXPECT_THAT(nodes_of_groups(found), testing::Each(testing::SizeIs(1)));
+}
+
+TEST(Fusion, KnowsAnOperatorThatCopiesAStorageToGrowIt) {
+  const Instruction grows{.name = "aten::resize_", .end_node = 1};
+  EXPECT_TRUE(moves_storage({.name = "aten::add", .end_node = 2, .inner = {grows}}));
+  EXPECT_FALSE(moves_storage({.name = "aten::resize_"}));
+}
+
 int64_t evaluate(const Indexer& indexer, const Index& index, int64_t thread) {
   int64_t sum = index.constant;
   for (const auto& [digit, factor] : index.terms) {

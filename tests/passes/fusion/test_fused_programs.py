@@ -54,6 +54,25 @@ def test_a_random_program_has_eagers_bits(first_seed, trains):
     assert remaining < 0.7 * captured
 
 
+def grow_a_slice(x):
+    whole = torch.cat([x + 1, x + 2])
+    whole[: len(x)].resize_(4 * len(x))
+    return whole * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.where(x > 0, torch.complex(x, x).conj().imag, x) * 2,
+        grow_a_slice,
+    ],
+)
+def test_what_a_check_on_zeros_cannot_see_is_right(function):
+    x = torch.randn(64, device="cuda")
+    expected = function(x)
+    assert_same_bits(fuse_unchecked(lambda: function(x), [x])[1], expected)
+
+
 def can_be_captured(operator, sample):
     tensors = [it for it in tree_leaves([sample.input, sample.args]) if torch.is_tensor(it)]
     if sample.kwargs.get("training") or not all(it.is_cuda for it in tensors):
