@@ -35,6 +35,15 @@ at::Tensor bits_of(const at::Tensor& tensor) {
   return make_tensor(tensor.storage(), placement, placement.offset * words, true);
 }
 
+/// Which elements of its extent it has. Empty for all of them.
+std::vector<int64_t> gaps_of(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return {};
+  std::vector<int64_t> layout = tensor.sizes().vec();
+  layout.insert(layout.end(), tensor.strides().begin(), tensor.strides().end());
+  layout.push_back(static_cast<int64_t>(tensor.itemsize()));
+  return layout;
+}
+
 at::Tensor copy_of(const at::Tensor& tensor) {
   try {
     return tensor.clone();
@@ -58,7 +67,7 @@ void SavedTensors::save(const at::Tensor& tensor) {
   // A storage may have been given up under its tensors, as FSDP does.
   const uintptr_t end = address(storage_data(tensor.storage())) + tensor.storage().nbytes();
   if (extent.bytes() == 0 || extent.end > end ||
-      !known_.emplace(extent.begin, extent.end, tensor.nbytes()).second) {
+      !known_.emplace(extent.begin, extent.end, gaps_of(tensor)).second) {
     return;
   }
   const Unnoticed unnoticed;
@@ -68,7 +77,7 @@ void SavedTensors::save(const at::Tensor& tensor) {
 
 bool SavedTensors::holds_all_of(const c10::Storage& storage) const {
   const uintptr_t begin = address(storage_data(storage));
-  return known_.contains({begin, begin + storage.nbytes(), storage.nbytes()});
+  return known_.contains({begin, begin + storage.nbytes(), {}});
 }
 
 void SavedTensors::restore() const {

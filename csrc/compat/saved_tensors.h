@@ -24,8 +24,9 @@ class SavedTensors {
   [[nodiscard]] const at::Tensor& saved(size_t index) const { return saved_[index].second; }
 
  private:
-  std::vector<std::pair<at::Tensor, at::Tensor>> saved_;      ///< An alias, and its copy.
-  std::set<std::tuple<uintptr_t, uintptr_t, size_t>> known_;  ///< Extents, and the bytes in each.
+  std::vector<std::pair<at::Tensor, at::Tensor>> saved_;  ///< An alias, and its copy.
+  /// Extents, each with the layout that leaves gaps in it, if one does.
+  std::set<std::tuple<uintptr_t, uintptr_t, std::vector<int64_t>>> known_;
 };
 
 /// For tensors of one shape and dtype.
