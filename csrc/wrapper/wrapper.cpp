@@ -112,9 +112,9 @@ Wrapper::Spent Wrapper::serve(CallCache& cache, Call& call) {
   Modes::current().add_to(call.signature);
   call.signature.add(current_region());  // Its nodes have that name.
   const bool has_pads = !cache.segment && !context_->options.pad.empty();
-  std::optional<Padding> padding = has_pads && !call.refusal && call.aside == nullptr
-                                       ? context_->padder.plan(call)
-                                       : std::nullopt;
+  const bool may_pad = has_pads && !call.refusal && call.aside == nullptr &&
+                       std::ranges::all_of(call.inputs, is_replayable);
+  std::optional<Padding> padding = may_pad ? context_->padder.plan(call) : std::nullopt;
   const char* aside = why_aside(call, cache.segment);
   if (aside == nullptr && may_use_gpu(call)) {
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();

@@ -144,6 +144,13 @@ def test_a_size_at_which_only_the_padded_call_fails_runs_unpadded():
     assert "fails at some padded sizes" in str(cg.explain(fast))
 
 
+def test_a_sparse_argument_beside_a_padded_one_makes_the_wrapper_step_aside():
+    sparse, x = torch.eye(4, device=DEVICE).to_sparse_csr(), randn(4, 5)
+    fast = cg.graphed(lambda x, sparse: sparse @ x, pad=cg.Pad("x", dim=1))
+    assert torch.equal(fast(x, sparse), x)
+    assert any("sparse" in note for note in cg.explain(fast).notes)
+
+
 def test_an_error_of_the_call_itself_reaches_the_caller():
     fast = agree(mlp(), ROWS, [(randn(rows, WIDTH),) for rows in sizes()])
     for _ in range(3):
