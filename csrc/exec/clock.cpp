@@ -59,7 +59,7 @@ Clock::~Clock() {
 
 ClockReading Clock::read() const {
   const volatile ClockReading& now = *published_;
-  return {now.count, now.total, now.last, now.shortest};
+  return {now.count, now.total, now.last, now.shortest, now.repeats};
 }
 
 }  // namespace cudagraph_ext::detail

@@ -147,7 +147,10 @@ void Launcher::load(std::shared_ptr<const CapturedGraph> captured,
   LaunchPlan plan{.overlap = std::move(overlap),
                   .automatic_priorities = plan_.automatic_priorities,
                   .attributes = std::move(attributes)};
-  const auto lowered = lower(*captured, plan, clocks_.empty() ? new_clock() : clocks_.back());
+  const auto lowered = lower(*captured, plan,
+                             current_          ? current_->lowered().clock
+                             : clocks_.empty() ? new_clock()
+                                               : clocks_.back());
   if (current_ && !groups_ && current_->try_update(lowered, captured->pool(), enabled)) {
     ++counts_.updates;
   } else {
