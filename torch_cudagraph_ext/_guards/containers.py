@@ -84,7 +84,7 @@ def slots_of(cls: type) -> dict[str, Any]:
     }
 
 
-def take_apart(value: Any) -> Parts | None:
+def take_apart(value: Any, is_result: bool = False) -> Parts | None:
     """An object's items and attributes, or `None` if they are not all that it is."""
     cls = type(value)
     items: list[Any] = []
@@ -106,17 +106,11 @@ def take_apart(value: Any) -> Parts | None:
         attributes["default_factory"] = value.default_factory
     elif isinstance(value, collections.deque):
         items.append(value.maxlen)
-    elif isinstance(value, collections.UserDict):
+    elif isinstance(value, collections.UserDict) and not is_result and attributes.get("_encodings"):
         # A tokenizer's output carries native objects, new with each text, beside its tensors.
-        attributes = {k: None if _holds_native(v) else v for k, v in attributes.items()}
+        # What stands for them in a copy is not None either, and fails any use.
+        attributes["_encodings"] = ...
     return items, attributes
-
-
-def _holds_native(value: object) -> bool:
-    return isinstance(value, list) and any(
-        classify(cls) == OBJECT and not issubclass(cls, torch.Tensor) and not is_plain(cls)
-        for cls in set(map(type, value))
-    )
 
 
 def put_together(cls: Any, parts: Parts) -> Any:

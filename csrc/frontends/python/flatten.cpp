@@ -232,7 +232,7 @@ void Flattener::visit_other(PyObject* value, int depth) {
   } else if (nature == Nature::Singleton) {
     emit(Kind::Constant, 0, value);
   } else {
-    const py::object parts = take_apart(py::handle(value));
+    const py::object parts = take_apart(py::handle(value), signature_ == nullptr);
     if (parts.is_none()) {
       throw Refusal{because(
           c10::str("returns a new ", Py_TYPE(value)->tp_name, ", which cannot be made again"),

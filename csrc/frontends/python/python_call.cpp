@@ -140,9 +140,8 @@ Tensors PythonCall::flatten_result(Watch& watch, Outline* shape) {
   Flattener flattener(tensors, objects,
                       [&](PyObject* it) { return static_cast<PythonWatch&>(watch).covers(it); });
   flattener.outline = shape;
-  if (stores_) {
-    for (const auto& [place, it] : rebuilt_ ? copies_ : containers_)
-      flattener.given[it.ptr()] = place;
+  for (const auto& [place, it] : rebuilt_ ? copies_ : argument_containers()) {
+    flattener.given[it.ptr()] = place;
   }
   flattener.add(result.ptr());
   // After an eager run it is not known what has changed, but all that may have.
@@ -216,11 +215,11 @@ LiveCall::LiveCall(Callee& callee, std::span<PyObject* const> values, PyObject* 
   if (stores_) flattener.containers = &containers_;
   try {
     flatten_arguments(flattener, values, state_);
+    given_hash_ = signature.hash();
+    if (keywords != nullptr) flattener.add(keywords);
   } catch (Refusal& failure) {
     refusal = std::move(failure.reason);
   }
-  given_hash_ = signature.hash();
-  if (keywords != nullptr && !refusal) flattener.add(keywords);
   signature.add(static_cast<int64_t>(address(&callee)));
   if (stores_) {
     std::unordered_set<PyObject*> distinct;
@@ -299,6 +298,9 @@ void LiveCall::set_result(const ResultShape& shape, at::TensorList tensors) {
   if (outline.items.size() == 1 && outline.items[0].kind == Outline::Kind::Tensor) {
     result = owned(THPVariable_Wrap(tensors[0]));
     return;
+  }
+  if (std::ranges::count(outline.items, Outline::Kind::Given, &Outline::Item::kind) > 0) {
+    argument_containers();
   }
   const py::tuple values = outline.build(tensors, objects, nullptr, &containers_);
   result = values[0];

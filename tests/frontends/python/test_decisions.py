@@ -110,6 +110,12 @@ def test_an_argument_that_contains_itself_is_refused_at_once():
         dry_run.signature(SAME, (loop,))
 
 
+@pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning")
+@pytest.mark.parametrize("count", range(99_996, 100_001))
+def test_arguments_at_the_limit_of_their_number_work_beside_a_keyword(count):
+    assert cg.graphed(lambda items, more: len(items) + more)([0] * count, more=1) == count + 1
+
+
 def test_a_result_keeps_its_types_its_sharing_and_the_objects_that_existed():
     kept = types.SimpleNamespace(size=1)
 
