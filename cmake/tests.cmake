@@ -25,7 +25,8 @@ target_compile_definitions(plain_tests PRIVATE
   CONTRIBUTORS_GUIDE="${PROJECT_SOURCE_DIR}/docs/contributing.md")
 
 add_executable(engine_tests)
-add_folders(engine_tests tests/trace tests/codegen tests/graph tests/frontends/torchscript)
+add_folders(engine_tests tests/compat tests/trace tests/codegen tests/graph tests/wrapper/autograd
+  tests/frontends/torchscript)
 link_engine(engine_tests)
 target_link_libraries(engine_tests PRIVATE ${gtest_libraries})
 set_property(SOURCE tests/codegen/codegen_test.cpp PROPERTY COMPILE_DEFINITIONS

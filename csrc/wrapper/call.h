@@ -60,6 +60,8 @@ class Watch {
   virtual bool is_current() { return true; }
   /// Whether the code may look at gradients without running an operator on them.
   virtual bool reads_gradients() { return false; }
+  /// Whether the user's own code does, which may then do anything with the news that one is None.
+  virtual bool asks_for_gradients() { return false; }
 };
 
 /// The way into a result: at each level, which of how many items.

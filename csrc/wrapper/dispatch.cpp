@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "autograd/inner_results.h"
 #include "skipping.h"
 
 namespace cudagraph_ext::detail {

@@ -108,7 +108,7 @@ void Recorder::begin(CaptureTurn turn) {
   for (const at::Tensor& tensor : watched) {
     if (is_plain(*tensor.unsafeGetTensorImpl())) tracer().footprint().use(tensor, false, nullptr);
   }
-  gradients_ = Gradients(seen_.leaves, tracer().footprint());
+  gradients_ = Gradients(seen_.leaves, tracer().footprint(), seen_.watch->asks_for_gradients());
   steps_.emplace(call_, seen_.steps, *seen_.watch, *capture_, *monitor_, gradients_);
   const std::vector<OutsideStorage>& saved = seen_.needs_tape ? seen_.written : seen_.undone;
   if (!backward_) tracer().checks = {seen_.presumed ? nullptr : &seen_.reads, &saved};

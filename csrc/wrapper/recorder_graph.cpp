@@ -6,6 +6,7 @@
 
 #include "../capture/disposal.h"
 #include "../capture/fft_plans.h"
+#include "autograd/autograd_graph.h"
 #include "recorder_state.h"
 
 namespace cudagraph_ext::detail {

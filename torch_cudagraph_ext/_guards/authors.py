@@ -20,7 +20,7 @@ TRITON_FOLDER = os.path.dirname(_triton.origin) + os.sep if _triton and _triton.
 
 _OWN_PACKAGE = __name__.partition(".")[0]
 _PACKAGES = frozenset({"torch", "triton", _OWN_PACKAGE})
-_COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch", "triton")
+_COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch.", "triton.")
 # Inductor's output has the model's constant tensors among its globals.
 _GENERATED = "torch._inductor.runtime.compile_tasks."
 # Their globals are caches of what does not change, or are watched in another way.
@@ -46,7 +46,7 @@ def is_library_class(cls: type) -> bool:
 
 
 def is_compiler(module_name: object) -> bool:
-    return str(module_name).startswith(_COMPILERS)
+    return f"{module_name}.".startswith(_COMPILERS)
 
 
 def keeps_state(scope: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr"})
+_LOOKUPS = frozenset({"__getattribute__", "__getattr__"})
 _FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{} ]*})")
 _PUSHES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_INT")
 _REPLACES = ("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")
@@ -112,6 +113,12 @@ class Text:
         )
 
     @functools.cached_property
+    def asks_for_gradients(self) -> bool:
+        """Whether it may look at a `.grad`, and does not only assign one."""
+        loaded = (name for name, _ in self.loads)
+        return "grad" in (*loaded, *_strings(self.code.co_consts))
+
+    @functools.cached_property
     def follows_paths(self) -> bool:
         """Whether it may use computed names on objects that it never holds in a variable."""
         if "" not in self.computed_prefixes:
@@ -159,9 +166,20 @@ class Text:
         )
 
     @functools.cached_property
+    def finds_modules(self) -> bool:
+        """Whether it may look a module up by a name that is data, as in `sys.modules[name]`."""
+        names = set(self.code.co_names)
+        return bool(names & {"import_module", "__import__"}) or (
+            "modules" in names and ("sys" in names or "modules" in self.globals)
+        )
+
+    @functools.cached_property
     def computed_prefixes(self) -> frozenset[str]:
         """How the attribute names that it computes begin; "" if they could be anything."""
         if not {"vars", "__dict__", "attrgetter"}.isdisjoint(self.code.co_names):
+            return frozenset({""})
+        # A class's own lookup only passes on a name that is in the text of its caller.
+        if not _LOOKUPS.isdisjoint(self.code.co_names) and self.code.co_name not in _LOOKUPS:
             return frozenset({""})
         if _BY_NAME.isdisjoint(self.code.co_names):
             return frozenset()

@@ -113,6 +113,7 @@ class Knowledge:
         """The ids of the code that is known to compute no such names."""
         self.compiled = False
         self.compares_objects = False
+        self.asks_for_gradients = False
         self.matches_classes = False
         self.follows_paths = False
         self.uses_values_whole = False
@@ -192,6 +193,7 @@ class Knowledge:
             names.add(text, scope)
             if not authors.is_library(scope):
                 self.compares_objects |= text.compares_objects
+                self.asks_for_gradients |= text.asks_for_gradients
                 self.matches_classes |= text.matches_classes
                 self.follows_paths |= text.follows_paths
                 self.uses_values_whole |= text.uses_values_whole

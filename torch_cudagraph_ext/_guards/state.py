@@ -136,6 +136,8 @@ def _visit(walk: Walk, value: Any, path: Path, wide: bool) -> None:
         visit_code.visit_python_module(walk, value, path, wide)
     elif cls is _CACHE:
         visit_code.visit_cache(walk, value, path)
+    elif cls in (torch.jit.ScriptFunction, torch.ScriptMethod):
+        visit_code.visit_script(walk, value, path)
     elif is_numpy_generator(value):
         walk.generators.append(value)
     elif not _visit_holder(walk, value, path, wide):
@@ -151,6 +153,8 @@ def _visit_holder(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
             visit_code.judge_unseen_call(walk, getattr(value, _CALLED_NATIVELY[native]), path)
         if native is not cls and hasattr(value, "__dict__"):
             visit_data.visit_instance(walk, value, path, wide)
+        elif cls is functools.partial and walk.way == Way.USERS:
+            walk.watch_dict_of(value, path, wide)
     elif issubclass(cls, weakref.ref):
         _reach_weakly(walk, weakref.ref.__call__(value), path, wide)
         if cls is not weakref.ref:
@@ -165,7 +169,8 @@ def _visit_holder(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
         walk.reach_all(gc.get_referents(value), path)
     elif cls is contextvars.ContextVar:
         walk.guard(GuardKind.CONTEXT_VAR, value, None, path)
-        walk.reach(value.get(None), path)
+        with contextlib.suppress(LookupError):  # With no argument, `get` gives its own default.
+            walk.reach(value.get(), path)
     elif cls in (operator.attrgetter, operator.methodcaller):
         walk.mentioned.update(re.findall(r"\w+", " ".join(re.findall("'(.*?)'", repr(value)))))
     else:

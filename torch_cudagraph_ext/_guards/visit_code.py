@@ -45,9 +45,25 @@ def visit_globals(walk: Walk, prefix: str) -> None:
     if not names.users.isdisjoint({"environ", "getenv"}):
         walk.reach(vars(os.environ)["_data"], Path(None, "environ", prefix))
     _judge_passed_functions(walk, prefix)
-    by_name = not names.users.isdisjoint({"modules", "import_module"})
-    for name in names.imports | (names.users if by_name else set()):
-        walk.reach(sys.modules.get(name), Path(None, name, prefix))
+    _reach_imports(walk, prefix)
+
+
+def _reach_imports(walk: Walk, prefix: str) -> None:
+    """The Python modules that the code finds by their names, and not among its globals."""
+    names = walk.names
+    # `import a.b` binds `a`.
+    wide = dict.fromkeys(names.imports | {it.partition(".")[0] for it in names.imports}, False)
+    if not names.users.isdisjoint({"modules", "import_module", "__import__"}):
+        wide |= dict.fromkeys(names.users, False)
+        for code, scope in walk.knowledge.code.values():
+            if authors.is_library(scope) or not bytecode.read(code).finds_modules:
+                continue
+            own = [scope.get("__name__")] if "__name__" in code.co_names else []
+            computes = "" in bytecode.read(code).computed_prefixes
+            for name in (it for it in (*code.co_consts, *own) if isinstance(it, str)):
+                wide[name] = computes or wide.get(name, False)
+    for name in wide.keys() & sys.modules.keys():
+        walk.reach(sys.modules.get(name), Path(None, name, prefix), wide[name])
 
 
 def _judge_passed_functions(walk: Walk, prefix: str) -> None:
@@ -67,6 +83,8 @@ def visit_function(walk: Walk, function: FunctionType, path: Path, wide: bool) -
     library = authors.is_library(scope)
     own = not library and "-packages" not in code.co_filename
     if id(code) not in walk.knowledge.code:
+        if not library:
+            walk.watch_dict_of(function, path, wide)
         if own or (function.__name__ == "forward" and not library):
             walk.unrun.append((code, scope))
         elif walk.knowledge.compiled:
@@ -128,6 +146,14 @@ def visit_python_module(walk: Walk, module: ModuleType, path: Path, wide: bool) 
     walk.reach_attributes(attributes, walk.names.users, path, False)
     walk.way = Way.LIBRARYS
     return walk.reach_attributes(attributes, walk.names.every, path, False)
+
+
+def visit_script(walk: Walk, function: Any, path: Path) -> None:
+    """A TorchScript function or method, inside which no Python runs."""
+    if isinstance(function, torch.ScriptMethod):
+        walk.scripts.append(function.owner)
+    if cause := _C._script_side_effect(function):
+        walk.object(cause, path)
 
 
 def visit_cache(walk: Walk, cache: Any, path: Path) -> None:

@@ -96,6 +96,8 @@ def visit_instance(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     wide = wide or cls in knowledge.wide_types or _is_read_natively(walk, cls, path)
     if issubclass(cls, torch.jit.ScriptModule) and hasattr(value, "_c"):
         walk.scripts.append(value._c)
+        for name in walk.names.users.intersection(value._c._method_names()) - {"forward"}:
+            walk.reach(value._c._get_method(name), Path(path, name, path.module))
     elif issubclass(cls, objections.TRAINERS):
         walk.trainers.append(value)
     if cls.__flags__ & HEAP_TYPE:

@@ -106,6 +106,7 @@ class Walk:
             GuardKind.INPUT_VERSION: "_version" in self.names.users,
             GuardKind.INPUT_BASE: "_base" in self.names.users,
             GuardKind.GRADIENTS: "grad" in self.names.every,
+            GuardKind.GRADIENT_PRESENCE: self.knowledge.asks_for_gradients,
         }
         return found + [(kind, None, None, False) for kind, needed in asked.items() if needed]
 

@@ -11,7 +11,7 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-/// The folders are set at import: these functions run inside a profile hook, and call no Python.
+/// A monitor asks for each folder before it starts, as its profile hook must not import.
 std::string folder(const char* name) { return py::str(package_name("_guards.authors", name)); }
 
 Role role_in_torch(std::string_view file, std::string_view name) {
@@ -96,8 +96,8 @@ Role role_of(PyCodeObject* code) {
   if (name == "_showwarnmsg" && file.ends_with("warnings.py")) return Role::Logs;
   if (name == "put" && file.ends_with("/queue.py")) return Role::Queues;
   for (const py::handle used : py::handle(code->co_names)) {
-    if (is_one_of(utf8(used.ptr()),
-                  {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter"})) {
+    if (is_one_of(utf8(used.ptr()), {"getattr", "hasattr", "setattr", "vars", "__dict__",
+                                     "attrgetter", "__getattribute__", "__getattr__"})) {
       return Role::ComputesNames;
     }
   }

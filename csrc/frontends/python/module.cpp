@@ -1,5 +1,6 @@
 #include <cuda_runtime_api.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/jit/api/module.h>
 
 #include "../../exec/self_check.h"
 #include "../torchscript/saved_wrapper.h"
@@ -29,6 +30,20 @@ void bind_self_check(py::module_& module) {
   });
 }
 
+/// The cause, if a replay would skip something that this ScriptFunction or ScriptMethod does.
+std::optional<std::string> script_side_effect(py::handle callable) {
+  std::optional<Reason> reason;
+  if (py::isinstance<torch::jit::Method>(callable)) {
+    const auto& method = callable.cast<const torch::jit::Method&>();
+    if (!method.function().isGraphFunction()) return "calls a method of a C++ class";
+    reason = first_side_effect(method.function(), method.raw_owner());
+  } else {
+    const auto& function = callable.cast<const torch::jit::StrongFunctionPtr&>();
+    reason = first_side_effect(*function.function_, std::nullopt);
+  }
+  return reason ? std::optional(reason->cause) : std::nullopt;
+}
+
 }  // namespace
 }  // namespace cudagraph_ext::detail
 
@@ -42,5 +57,6 @@ PYBIND11_MODULE(_C, module) {
   bind_self_check(module);
   module.def("_with_saved_wrapper", with_saved_wrapper);
   module.def("_script_settling_calls", script_settling_calls);
+  module.def("_script_side_effect", script_side_effect);
   module.def("_saved_wrapper_of", saved_wrapper_of);
 }

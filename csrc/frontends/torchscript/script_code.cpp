@@ -261,8 +261,9 @@ class ScriptMonitor final : public EffectMonitor {
 
 }  // namespace
 
-std::optional<Reason> first_side_effect(const jit::Function& method, const c10::IValue& self) {
-  return EffectSearch::in(method, self, "");
+std::optional<Reason> first_side_effect(const jit::Function& function,
+                                        std::optional<c10::IValue> self) {
+  return EffectSearch::in(function, std::move(self), "");
 }
 
 std::unique_ptr<EffectMonitor> make_script_monitor(const jit::Function& function) {

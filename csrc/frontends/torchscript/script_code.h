@@ -15,11 +15,11 @@ namespace cudagraph_ext::detail {
 /// hold this name.
 inline constexpr const char* kSavedWrapperClass = "__torch__.torch.classes.cudagraph_ext.Wrapper";
 
-/// The first thing in a TorchScript method, or in what it calls, that a replay would skip and that
-/// leaves no mark on a tensor or an attribute. It passes over the branches that `self`'s flags
+/// The first thing in a TorchScript function, or in what it calls, that a replay would skip and
+/// that leaves no mark on a tensor or an attribute. It passes over the branches that `self`'s flags
 /// turn off.
-std::optional<Reason> first_side_effect(const torch::jit::Function& method,
-                                        const c10::IValue& self);
+std::optional<Reason> first_side_effect(const torch::jit::Function& function,
+                                        std::optional<c10::IValue> self);
 
 /// Reads module names and source lines off the interpreter's frames while this thread runs
 /// `function`, which must outlive the monitor. It knows none unless that is a TorchScript method.

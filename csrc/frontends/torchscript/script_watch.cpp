@@ -284,12 +284,11 @@ std::shared_ptr<Watch> watch_script_objects(Call& call, ObjectsOf objects_of,
   return std::make_shared<ScriptWatch>(objects, std::move(objects_of), method);
 }
 
-std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module,
-                                           const std::string& method) {
+std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module) {
   c10::ivalue::Object* self = module._ivalue().get();
   return std::make_shared<ScriptWatch>(
       self, [module, self](Call&) { return c10::ArrayRef(self); },
-      module.type()->findMethod(method));
+      module.type()->findMethod("forward"));
 }
 
 }  // namespace cudagraph_ext::detail

@@ -5,7 +5,6 @@
 
 #include <functional>
 #include <memory>
-#include <string>
 
 #include "../../wrapper/call.h"
 
@@ -26,8 +25,8 @@ using ObjectsOf = std::function<c10::ArrayRef<c10::ivalue::Object*>(Call&)>;
 std::shared_ptr<Watch> watch_script_objects(Call& call, ObjectsOf objects_of,
                                             const torch::jit::Function* method);
 
-/// The watch for a call of a module's method through another frontend. It keeps the module alive.
-std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module,
-                                           const std::string& method = "forward");
+/// The watch for a module that is called through another frontend, which looks at any method but
+/// `forward` itself. It keeps the module alive.
+std::shared_ptr<Watch> watch_script_module(const torch::jit::Module& module);
 
 }  // namespace cudagraph_ext::detail

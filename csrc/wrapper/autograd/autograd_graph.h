@@ -38,6 +38,9 @@ void walk(const torch::autograd::edge_list& roots, Visit visit) {
   }
 }
 
+/// Whether a backward pass from `tensor` would meet one of the `spent` nodes.
+bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spent);
+
 void redirect(torch::autograd::Node& node, size_t edge, const torch::autograd::Edge& to);
 
 /// Runs autograd from the `roots` that have a gradient to `ends`, and keeps the graph.

@@ -33,7 +33,8 @@ bool has_changed(bool at_a_call_step, const at::Tensor& now, const at::Tensor& o
 
 }  // namespace
 
-Gradients::Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint) {
+Gradients::Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint, bool asked)
+    : asked_(asked) {
   for (const WeakTensor& leaf : leaves) {
     if (leaf.expired()) continue;
     const AutogradMeta& meta =
@@ -127,11 +128,11 @@ void Gradients::rewind() {
 }
 
 bool Gradients::hold() const {
-  return std::ranges::all_of(slots_, [](const Slot& slot) {
+  return std::ranges::all_of(slots_, [&](const Slot& slot) {
     if (slot.leaf.expired()) return false;
     const AutogradMeta& meta = meta_of(slot.leaf);
     // A call that drops a gradient unread does the same if there is none.
-    const bool dropped = slot.defined && slot.changed && !slot.used;
+    const bool dropped = !asked_ && slot.defined && slot.changed && !slot.used;
     return (dropped || meta.grad_.defined() == slot.defined) && hook_count(meta) == slot.hooks &&
            (!slot.used || slot.used->matches(*meta.grad_.unsafeGetTensorImpl()));
   });
@@ -147,6 +148,7 @@ Tensors Gradients::drop(const Outputs& outputs) const {
     const Slot& slot = slots_[i];
     at::Tensor& held = meta_of(slot.leaf).grad_;
     if (!slot.changed || slot.used || !held.defined()) continue;
+    if (asked_ && !slot.output) continue;  // `undo_drop` would have none to put back.
     at::Tensor gradient = std::exchange(held, {});
     if (slot.output && gradient.use_count() == 1 && outputs.excuse(*slot.output, gradient)) {
       waiting.push_back(std::move(gradient));

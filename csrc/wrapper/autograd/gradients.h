@@ -12,8 +12,9 @@ namespace cudagraph_ext::detail {
 class Gradients {
  public:
   Gradients() = default;
-  /// Notes each leaf's gradient before a capture, and holds it until `rewind`.
-  Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint);
+  /// Notes each leaf's gradient before a capture, and holds it until `rewind`. If the call has
+  /// `asked` for them, it matters which exist even where it only drops them.
+  Gradients(const std::vector<WeakTensor>& leaves, Footprint& footprint, bool asked);
 
   /// At a call step of the capture: appends the gradients that the call has set so far to `given`.
   void note_call_step(Tensors& given);
@@ -54,6 +55,7 @@ class Gradients {
   void note_changes();
 
   std::vector<Slot> slots_;
+  bool asked_ = false;
   Tensors at_last_step_;  ///< During the capture.
   size_t steps_before_change_ = 0;
   /// For each call step, the leaves whose gradient has changed by then, and what it is.

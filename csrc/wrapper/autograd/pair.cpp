@@ -8,6 +8,7 @@
 #include "../../graph/options.h"
 #include "../skipping.h"
 #include "graphed_backward.h"
+#include "inner_results.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -22,6 +23,12 @@ constexpr size_t kRoutesPerWord = 31;
 bool has_gradient(const WeakTensor& leaf) {
   return !leaf.expired() && leaf._unsafe_get_target()->requires_grad() &&
          leaf._unsafe_get_target()->grad().defined();
+}
+
+[[noreturn]] void refuse_inner_gradient(Observation* seen, const std::string& subject) {
+  if (seen != nullptr) seen->tape_cause = kInnerHookCause;
+  throw GraphError(subject + ": the call " + kInnerHookCause +
+                   ", which a replay cannot serve. Later calls run eagerly; repeat this one.");
 }
 
 }  // namespace
@@ -173,6 +180,13 @@ Tensors Pair::forward(Call& call) {
   forward.stamps = tape_->stamp(call.inputs, outputs);
   keep_originals(forward, outputs);
   node->connect(call, outputs);
+  if (!tape_->inner_outputs().empty()) {
+    // The node outlives its hold on the pair.
+    on_inner_request(*node, tape_->inner_outputs(),
+                     [seen = std::weak_ptr(seen_), subject = context_->diagnostics.subject()] {
+                       refuse_inner_gradient(seen.lock().get(), subject);
+                     });
+  }
   return outputs;
 }
 
@@ -180,13 +194,13 @@ void Pair::refuse_inner_hooks(autograd::Node& node) {
   const auto hooked = [&](size_t output) {
     return node.retains_grad_hooks().contains(output) ||
            std::ranges::any_of(node.tensor_pre_hooks(), [&](const auto& hook) {
-             return kept_->frontend.hooked_output(*hook).value_or(output) == output;
+             return !is_finder(*hook) &&
+                    kept_->frontend.hooked_output(*hook).value_or(output) == output;
            });
   };
-  if (std::ranges::none_of(tape_->inner_outputs(), hooked)) return;
-  seen_->tape_cause = kInnerHookCause;
-  throw GraphError(context_->diagnostics.subject() + ": the call " + kInnerHookCause +
-                   ", which a replay cannot serve. Later calls run eagerly; repeat this one.");
+  if (std::ranges::any_of(tape_->inner_outputs(), hooked)) {
+    refuse_inner_gradient(seen_.get(), context_->diagnostics.subject());
+  }
 }
 
 Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,
@@ -194,9 +208,14 @@ Tensors Pair::backward(const ForwardCall& forward, at::TensorList gradients,
   const c10::cuda::CUDAGuard device(settings_.pool->device());
   BackwardCall call(*this, forward, gradients, routes);
   const SkippingPause pause(call.inputs);
+  // The tape then raises autograd's own error.
+  const auto is_stale = [&](const Backward& it) {
+    return tape_->uses_rewritten(forward.stamps, it.captured->recording().outside);
+  };
   const bool usable = !call.inputs.empty() && std::ranges::all_of(call.inputs, is_replayable) &&
                       current_options().enable_cuda_graphs && captured_->alive() &&
-                      Tape::unchanged(forward.stamps) && Tracer::current() == nullptr &&
+                      tape_->unchanged(forward.stamps) &&
+                      std::ranges::none_of(backwards_, is_stale) && Tracer::current() == nullptr &&
                       !is_capturing(c10::cuda::getCurrentCUDAStream());
   if (usable) {
     call.signature.add_tensors(call.inputs);

@@ -52,7 +52,8 @@ class Pair : public std::enable_shared_from_this<Pair> {
   [[nodiscard]] bool outdated() const { return outdated_; }
 
   /// Replays the forward graph of a pair that was taken, and joins the results to autograd. Throws
-  /// StillOnLoan, and is free again, if that might overwrite a gradient.
+  /// StillOnLoan if that might overwrite a gradient, or CheckFailed or PoolRetired, and is then
+  /// free again.
   Tensors forward(Call& call);
   /// Throws if the caller waits for a gradient inside the tape, and keeps later calls eager.
   void refuse_inner_hooks(torch::autograd::Node& node);

@@ -62,7 +62,7 @@ Tensors Pair::recompute(const ForwardCall& forward, at::TensorList gradients,
                         const std::vector<bool>& needed, autograd::edge_list& roots) {
   seen_->tape_cause = "is differentiated twice (create_graph=True)";
   bool unchanged = seen_->watch->check(*kept_) == Match::Holds &&
-                   captured_->recording().outside.holds() && Tape::unchanged(forward.stamps) &&
+                   captured_->recording().outside.holds() && tape_->unchanged(forward.stamps) &&
                    std::ranges::none_of(captured_->inputs.spans(), &Inputs::Span::written);
   for (size_t i = 0; i < forward.inputs.size(); ++i) {
     unchanged &= forward.input_versions[i] == version_of(*forward.inputs[i].unsafeGetTensorImpl());

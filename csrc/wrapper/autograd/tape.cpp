@@ -3,6 +3,7 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -10,6 +11,7 @@
 #include "../../capture/random/attention_seeds.h"
 #include "../call.h"
 #include "autograd_graph.h"
+#include "inner_results.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -27,45 +29,8 @@ const autograd::AccumulateGrad* as_leaf(const Node* node) {
   return dynamic_cast<const autograd::AccumulateGrad*>(node);
 }
 
-/// The roots that are reached from another.
-autograd::edge_list inner_roots(const autograd::edge_list& roots) {
-  autograd::edge_list inner;
-  if (roots.size() < 2) return inner;
-  walk(roots, [&](const Node& node) {
-    for (const autograd::Edge& edge : node.next_edges()) {
-      if (std::ranges::count(roots, edge) > 0 && std::ranges::count(inner, edge) == 0)
-        inner.push_back(edge);
-    }
-    return true;
-  });
-  return inner;
-}
-
-class HookFinder : public autograd::FunctionPreHook {
- public:
-  HookFinder(Node& node, std::function<void()> notify) : node_(node), notify_(std::move(notify)) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    const auto* wanted = autograd::get_current_graph_task_exec_info();
-    const bool asked_for =
-        wanted != nullptr && wanted->contains(&node_) && wanted->at(&node_).captures_;
-    const auto foreign = [](const auto& hook) {
-      return dynamic_cast<HookFinder*>(hook.get()) == nullptr;
-    };
-    if (asked_for || !node_.retains_grad_hooks().empty() ||
-        std::ranges::any_of(node_.tensor_pre_hooks(), foreign)) {
-      notify_();
-    }
-    return gradients;
-  }
-
- private:
-  Node& node_;  ///< It owns this hook.
-  std::function<void()> notify_;
-};
-
-uint32_t drift(const Tape::Stamps::value_type& stamp) {
-  return stamp.first.enabled() ? stamp.first.current_version() - stamp.second : 0;
+uint32_t drift(const Tape::Stamp& stamp) {
+  return stamp.counter.enabled() ? stamp.counter.current_version() - stamp.version : 0;
 }
 
 [[noreturn]] void refuse(std::string cause, std::string remedy) {
@@ -76,8 +41,11 @@ uint32_t drift(const Tape::Stamps::value_type& stamp) {
 
 bool is_torchs_own(Node& node) {
   const auto is_ours = [](const auto& hook) { return is_attention_seed_hook(*hook); };
+  // This one holds the node of an operation in place on a view, which may be the user's.
+  const auto* slices = dynamic_cast<const autograd::CopySlices*>(&node);
   return (std::string_view(typeid(node).name()).find("generated") != std::string_view::npos ||
-          node.name().ends_with("CopySlices") || node.name().ends_with("CopyBackwards")) &&
+          (slices != nullptr && slices->fn && is_torchs_own(*slices->fn)) ||
+          node.name().ends_with("CopyBackwards")) &&
          std::ranges::all_of(node.pre_hooks(), is_ours) &&
          std::ranges::all_of(node.post_hooks(), is_ours) && node.tensor_pre_hooks().empty();
 }
@@ -89,25 +57,6 @@ void connect(at::TensorList staged, at::TensorList real) {
     identity->add_next_edge(autograd::impl::gradient_edge(real[i]));
     identity->add_input_metadata(staged[i]);
     autograd::impl::set_gradient_edge(staged[i], {std::move(identity), 0});
-  }
-}
-
-bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spent) {
-  bool found = false;
-  walk({autograd::impl::gradient_edge(tensor)}, [&](const Node& node) {
-    found |= spent.contains(node.sequence_nr());
-    return !found;
-  });
-  return found;
-}
-
-void on_inner_hook(at::TensorList results, const std::function<void()>& notify) {
-  autograd::edge_list roots;
-  for (const at::Tensor& result : results) {
-    if (result.grad_fn()) roots.push_back(autograd::impl::gradient_edge(result));
-  }
-  for (const autograd::Edge& edge : inner_roots(roots)) {
-    edge.function->add_tensor_pre_hook(std::make_unique<HookFinder>(*edge.function, notify));
   }
 }
 
@@ -256,20 +205,29 @@ Tape::Stamps Tape::stamp(at::TensorList inputs, at::TensorList outputs) const {
   Stamps stamps;
   stamps.reserve(saved_.size());
   for (const Saved& saved : saved_) {
-    c10::VariableVersion counter(c10::VariableVersion::DISABLED);
-    if (saved.source == Saved::Source::Outside) {
-      counter = saved.counter;
-    } else if (saved.source != Saved::Source::Written) {
+    c10::VariableVersion counter = saved.counter;
+    if (saved.source == Saved::Source::Input || saved.source == Saved::Source::Output) {
       const at::TensorList tensors = saved.source == Saved::Source::Input ? inputs : outputs;
       counter = tensors[saved.index].unsafeGetTensorImpl()->version_counter();
     }
-    stamps.emplace_back(counter, counter.enabled() ? counter.current_version() : 0);
+    stamps.push_back({counter, counter.enabled() ? counter.current_version() : 0});
   }
   return stamps;
 }
 
-bool Tape::unchanged(const Stamps& stamps) {
-  return std::ranges::all_of(stamps, [](const auto& stamp) { return drift(stamp) == 0; });
+bool Tape::unchanged(const Stamps& stamps) const {
+  return std::ranges::equal(saved_, stamps, [](const Saved& saved, const Stamp& stamp) {
+    return saved.source == Saved::Source::Written || drift(stamp) == 0;
+  });
+}
+
+bool Tape::uses_rewritten(const Stamps& stamps, const Outside& used) const {
+  for (size_t i = 0; i < saved_.size(); ++i) {
+    if (saved_[i].source != Saved::Source::Written || drift(stamps[i]) == 0) continue;
+    const auto same = [&](const OutsideStorage& it) { return it.storage == saved_[i].storage; };
+    if (std::ranges::any_of(used.storages, same)) return true;
+  }
+  return false;
 }
 
 Tensors Tape::run(at::TensorList gradients, const Routes& routes, const Stamps& stamps) {

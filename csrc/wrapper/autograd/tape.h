@@ -2,9 +2,7 @@
 
 #include <torch/csrc/autograd/function.h>
 
-#include <functional>
 #include <map>
-#include <unordered_set>
 #include <vector>
 
 #include "../../compat/tensors.h"
@@ -20,17 +18,6 @@ bool is_torchs_own(torch::autograd::Node& node);
 /// Gives each stand-in the autograd history of its real input, through a node that passes
 /// gradients on. If the capture is given up, gradients flow as if the real inputs had been used.
 void connect(at::TensorList staged, at::TensorList real);
-
-/// Whether a backward pass from `tensor` would meet one of the `spent` nodes.
-bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spent);
-
-/// Results of a replay hang side by side on one node. If one of them went into another, a hook on
-/// it would miss the gradient that comes that way.
-constexpr const char* kInnerHookCause =
-    "returns a tensor that went into another result, and its gradient is hooked or retained";
-
-/// Calls `notify` if a backward pass finds a hook on such a result of an eager call.
-void on_inner_hook(at::TensorList results, const std::function<void()>& notify);
 
 /// The autograd graph of a captured forward call, cut loose from all that is outside it. Running
 /// it fires no hook of a parameter or an input, and keeps its saved tensors.
@@ -68,9 +55,17 @@ class Tape {
   void forget_unsaved();
 
   /// The versions, at one forward call, of the tensors that the tape may have saved.
-  using Stamps = std::vector<std::pair<c10::VariableVersion, uint32_t>>;
+  struct Stamp {
+    c10::VariableVersion counter;
+    uint32_t version = 0;
+  };
+  using Stamps = std::vector<Stamp>;
   [[nodiscard]] Stamps stamp(at::TensorList inputs, at::TensorList outputs) const;
-  [[nodiscard]] static bool unchanged(const Stamps& stamps);
+  /// This leaves out what the call itself writes, as batch norm does its count. Each forward call
+  /// changes that, and few nodes save it.
+  [[nodiscard]] bool unchanged(const Stamps& stamps) const;
+  /// Whether one of those has changed since, and is among what a backward pass has `used`.
+  [[nodiscard]] bool uses_rewritten(const Stamps& stamps, const Outside& used) const;
 
   /// The inputs and outputs that a node has saved.
   [[nodiscard]] std::vector<size_t> saved_inputs() const { return saved(Saved::Source::Input); }
@@ -87,7 +82,7 @@ class Tape {
   /// Whether all its nodes are torch's own and have no hooks, so that it reads only what they
   /// saved.
   [[nodiscard]] bool is_plain() const { return plain_; }
-  /// Says that its nodes get what they have saved by running some.
+  /// Says that its nodes get what they have saved by running the user's code.
   void expect_users_code() { plain_ = false; }
   /// The places, among the differentiable outputs, of those that went into another.
   [[nodiscard]] const std::vector<size_t>& inner_outputs() const { return inner_outputs_; }

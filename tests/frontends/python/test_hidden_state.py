@@ -1,7 +1,8 @@
-"""State that a call reads or leaves without naming it in its code."""
+"""State that a call reads without naming it in its code."""
 
 import builtins
 import collections
+import contextvars
 import ctypes
 import dataclasses
 import enum
@@ -11,6 +12,7 @@ import sys
 import types
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 from programs import (
@@ -25,7 +27,6 @@ from programs import (
     mlp,
     randn,
 )
-from torch import nn
 
 Bag = types.SimpleNamespace
 
@@ -71,7 +72,7 @@ def format_string(patch):
 
 
 def pydantic_dump(patch):
-    settings = pytest.importorskip("pydantic").create_model("Settings", gain=(float, 2.0))()
+    settings = pydantic.create_model("Settings", gain=(float, 2.0))()
     model = Scaled(lambda m: sum(settings.model_dump().values()))
     return model, lambda: setattr(settings, "gain", 3.0)
 
@@ -105,11 +106,74 @@ def builtin(patch):
     return Scaled(lambda m: GAIN), lambda: setattr(builtins, "GAIN", 3.0)  # noqa: F821
 
 
+def new_module(patch, name, text="gain = 2.0"):
+    module = types.ModuleType(name)
+    exec(text, vars(module))
+    patch.setitem(sys.modules, name, module)
+    return module
+
+
 def module_by_name(patch):
-    flags = types.ModuleType("flags")
-    flags.gain = 2.0
-    patch.setitem(sys.modules, "flags", flags)
+    flags = new_module(patch, "flags")
     return Scaled(lambda m: sys.modules["flags"].gain), lambda: setattr(flags, "gain", 3.0)
+
+
+def module_by_dotted_name(patch):
+    flags = new_module(patch, "my.flags")
+    return Scaled(lambda m: sys.modules["my.flags"].gain), lambda: setattr(flags, "gain", 3.0)
+
+
+def own_module(patch):
+    text = "import sys; gain = 2.0; read = lambda m: getattr(sys.modules[__name__], m.key)"
+    flags = new_module(patch, "flags", text)
+    return Scaled(flags.read, key="gain"), lambda: setattr(flags, "gain", 3.0)
+
+
+def package_of_an_import(patch):
+    package = new_module(patch, "my")
+    package.flags = new_module(patch, "my.flags")
+
+    def read(model):
+        import my.flags
+
+        return my.gain
+
+    return Scaled(read), lambda: setattr(package, "gain", 3.0)
+
+
+def module_named_like_a_compiler(patch):
+    settings = new_module(patch, "triton_ops", "class Settings: gain = 2.0").Settings()
+    return Scaled(lambda m: settings.gain), lambda: setattr(settings, "gain", 3.0)
+
+
+def function_that_is_not_called(patch):
+    def helper():
+        return 3.0
+
+    helper.enabled = False
+    model = Scaled(lambda m: helper() if helper.enabled else 2.0)
+    return model, lambda: setattr(helper, "enabled", True)
+
+
+def attribute_of_a_partial(patch):
+    double = functools.partial(operator.mul, 2)
+    double.gain = 2.0
+    return Scaled(lambda m: double(double.gain)), lambda: setattr(double, "gain", 3.0)
+
+
+def default_of_a_context_variable(patch):
+    gains = contextvars.ContextVar("gains", default=[2.0])  # noqa: B039
+    return Scaled(lambda m: gains.get()[0]), lambda: gains.get().insert(0, 3.0)
+
+
+def lookup_method(patch):
+    def read(model):
+        settings = model.settings
+        return settings.__getattribute__(model.key)
+
+    settings = type("Settings", (), {})()
+    settings.gain = 2.0
+    return Scaled(read, settings=settings, key="gain"), lambda: setattr(settings, "gain", 3.0)
 
 
 def tensor_class(patch):
@@ -161,6 +225,14 @@ CASES = pytest.mark.parametrize(
         metaclass,
         builtin,
         module_by_name,
+        module_by_dotted_name,
+        own_module,
+        package_of_an_import,
+        module_named_like_a_compiler,
+        function_that_is_not_called,
+        attribute_of_a_partial,
+        default_of_a_context_variable,
+        lookup_method,
         tensor_class,
         tensor_version,
         structured_array,
@@ -255,64 +327,6 @@ def test_a_flag_that_the_call_leaves_switched_is_switched_every_time(no_grad):
     compare(program, replayed="segments")
 
 
-def tagged(tensor):
-    tensor.stage = "decoded"
-    return tensor
-
-
-def with_a_view_on_the_cpu(tensor):
-    sizes = torch.tensor([[4, 16], [2, 8]])
-    return tensor, sizes, sizes[:, 0]
-
-
-@pytest.mark.parametrize(
-    ("finish", "look"),
-    [
-        (tagged, lambda y: (y, vars(y))),
-        (functools.partial(nn.Parameter, requires_grad=False), lambda y: y),
-        (with_a_view_on_the_cpu, lambda result: (result[1].add_(1), result)),
-    ],
-    ids=["attribute", "parameter", "cpu view"],
-)
-def test_a_result_is_all_that_it_was(finish, look, no_grad):
-    def program(wrap):
-        model = TwoBlocks()
-        fast = wrap(lambda x: finish(model(x)))
-        return [look(fast(x)) for x in batches(SEGMENT_CALLS)]
-
-    compare(program, replayed="somehow")
-
-
-def test_an_attribute_that_the_call_puts_on_its_input_is_there(no_grad):
-    def program(wrap):
-        model, inputs = mlp(), batches()
-        fast = wrap(lambda x: tagged(x) is x and model(x))
-        return [(fast(x), vars(x)) for x in inputs]
-
-    compare(program, replayed=None)
-
-
-ATTACHMENTS = {
-    "a hook on the input": lambda model, x: x.register_hook(lambda gradient: gradient / 2),
-    "retain_grad on the input": lambda model, x: x.retain_grad(),
-    "a hook on a weight": lambda model, x: model.first[0].bias.register_hook(torch.neg),
-}
-
-
-@pytest.mark.parametrize("attach", ATTACHMENTS)
-def test_what_a_forward_attaches_to_outside_tensors_takes_effect(attach):
-    def program(wrap):
-        model, results = TwoBlocks(), []
-        fast = wrap(lambda x: (ATTACHMENTS[attach](model, x), model(x))[1])
-        for leaf in batches(SEGMENT_CALLS, requires_grad=True):
-            x = leaf * 2
-            (fast(x).square().sum() + x.sum()).backward()
-            results.append((leaf.grad, x.grad if x.retains_grad else None))
-        return results, model.first[0].bias.grad
-
-    compare(program, replayed="segments")
-
-
 def test_a_model_that_had_nothing_to_replay_is_captured_once_it_can_be(no_grad):
     def program(wrap):
         settings, weight = Bag(reads=True), torch.ones(WIDTH, device=DEVICE)
@@ -323,40 +337,3 @@ def test_a_model_that_had_nothing_to_replay_is_captured_once_it_can_be(no_grad):
             return results, [fast(x) for x in batches(SEGMENT_CALLS)]
 
     compare(program, replayed="somehow")
-
-
-def test_each_version_counter_in_one_storage_is_raised(no_grad):
-    def program(wrap):
-        flat = randn(3, 4, WIDTH)
-        parts = flat[0].data, flat[1].data, flat[2]
-
-        def call(x):
-            for times, part in enumerate(parts, 1):
-                for _ in range(times):
-                    part.add_(x)
-
-        fast = wrap(call)
-        for x in batches():
-            fast(x)
-        return flat, [it._version for it in (flat, *parts)]
-
-    compare(program)
-
-
-@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:]])
-def test_an_input_that_the_call_stores_is_the_callers_own(view, no_grad):
-    def program(wrap):
-        stored, x, history = {}, randn(4, WIDTH), []
-
-        def call(x):
-            stored["last"] = view(x)
-            return x.sin()
-
-        fast = wrap(call)
-        for _ in range(12):
-            fast(x)
-            x.add_(1)
-            history.append(stored["last"].clone())
-        return history
-
-    compare(program, replayed=None)

@@ -20,6 +20,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import DEVICE, WIDTH, Watched, batches, compare, mlp, randn
+from torchscript import script
 
 import torch_cudagraph_ext as cg
 
@@ -67,6 +68,48 @@ def test_what_is_not_known_to_repeat_is_objected_to(case):
 
     call(randn(2))
     assert words in Watched(call, randn(2)).objection
+
+
+class Talks(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.loud = False
+
+    def forward(self, x):
+        return x
+
+    @torch.jit.export
+    def encode(self, x):
+        if self.loud:
+            print(x)
+        return x * 2
+
+
+def talks(loud: bool, x):
+    if loud:
+        print(x)
+    return x * 2
+
+
+def keeps_quiet(x):
+    return x * 2
+
+
+def test_a_side_effect_in_a_torchscript_function_is_objected_to():
+    loud, quiet = script(talks), script(keeps_quiet)
+    assert "prints" in Watched(lambda x: loud(True, x), randn(4)).objection
+    assert Watched(lambda x: quiet(x), randn(4)).objection == ""
+
+
+@pytest.mark.parametrize("reach", [lambda it: lambda x: it.encode(x), lambda it: it.encode])
+def test_an_exported_torchscript_method_is_watched_and_searched_for_side_effects(reach):
+    model = script(Talks())
+    method = reach(model)
+    watched = Watched(lambda x: method(x), randn(4))
+    assert (watched.objection, watched.change) == ("", None)
+    model.loud = True
+    assert watched.change is not None
+    assert "prints" in Watched(lambda x: method(x), randn(4)).objection
 
 
 def test_pure_functions_are_not_objected_to():

@@ -4,7 +4,16 @@ import weakref
 
 import pytest
 import torch
-from programs import CALLS, SEGMENT_CALLS, TwoBlocks, batches, compare, mlp
+from programs import (
+    CALLS,
+    DEVICE,
+    SEGMENT_CALLS,
+    TwoBlocks,
+    assert_same_bits,
+    batches,
+    compare,
+    mlp,
+)
 
 import torch_cudagraph_ext as cg
 
@@ -50,14 +59,50 @@ def test_a_hook_on_the_last_result_alone_is_replayed():
 
 
 @pytest.mark.gpu
-def test_a_late_hook_on_an_inner_result_is_an_error_and_then_works():
+@pytest.mark.parametrize("gradient_of", [retained, asked_for])
+def test_a_late_hook_on_an_inner_result_is_an_error_and_then_works(gradient_of):
     fast = cg.graphed(WithFeatures())
     for x in batches():
         fast(x)[1].sum().backward()
     with pytest.raises(RuntimeError, match="went into another result"):
-        retained(*fast(x))
+        gradient_of(*fast(x))
     with pytest.warns(cg.FallbackWarning):
-        assert torch.equal(retained(*fast(x)), retained(*cg.unwrap(fast)(x)))
+        assert_same_bits(gradient_of(*fast(x)), gradient_of(*cg.unwrap(fast)(x)))
+
+
+def test_a_saved_buffer_that_a_later_call_writes_is_an_error_as_in_eager():
+    def program(wrap):
+        model, scale, inputs = mlp(), torch.ones((), device=DEVICE), batches()
+        fast = wrap(lambda x: model(x) * scale.mul_(2))
+        for x in inputs:
+            fast(x).sum().backward()
+        gradients = [it.grad.clone() for it in model.parameters()]
+        for x in inputs:
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                (fast(x) + fast(x)).sum().backward()
+        return gradients, scale
+
+    compare(program, at_least=CALLS - 2)
+
+
+def test_a_step_finds_out_whether_a_gradient_that_it_drops_was_there():
+    def program(wrap):
+        weight, results = batches(1, requires_grad=True)[0], []
+
+        def step(x):
+            had = weight.grad is not None
+            weight.grad = None
+            (weight * x).sum().backward()
+            return x + had
+
+        fast = wrap(step)
+        for clears in [False] * CALLS + [True] * CALLS:
+            if clears:
+                weight.grad = None
+            results.append(fast(batches(1)[0]))
+        return results
+
+    compare(program, replayed="somehow")
 
 
 def test_no_input_that_got_a_gradient_is_kept():

@@ -78,7 +78,8 @@ void bind_guard_kinds(py::module_& module) {
       .value("INPUT_IDENTITY", GuardKind::InputIdentity)
       .value("INPUT_VERSION", GuardKind::InputVersion)
       .value("INPUT_BASE", GuardKind::InputBase)
-      .value("GRADIENTS", GuardKind::Gradients);
+      .value("GRADIENTS", GuardKind::Gradients)
+      .value("GRADIENT_PRESENCE", GuardKind::GradientPresence);
 }
 
 void read_guarded(GuardKind kind, PyObject* object, PyObject* detail,

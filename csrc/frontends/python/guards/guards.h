@@ -26,6 +26,7 @@ enum class GuardKind : uint8_t {
   InputVersion,
   InputBase,
   Gradients,
+  GradientPresence,
 };
 
 inline bool is_in_snapshot(GuardKind kind) { return kind <= GuardKind::Cache; }

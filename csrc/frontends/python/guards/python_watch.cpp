@@ -43,6 +43,7 @@ void PythonWatch::add(const py::tuple& guard) {
   reads_versions_ |= kind == GuardKind::InputVersion;
   reads_bases_ |= kind == GuardKind::InputBase;
   reads_gradients_ |= kind == GuardKind::Gradients;
+  asks_for_gradients_ |= kind == GuardKind::GradientPresence;
 }
 
 Match PythonWatch::check(Call& call) {

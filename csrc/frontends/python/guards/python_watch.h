@@ -34,6 +34,7 @@ class PythonWatch : public Watch, public Held {
   bool expired() override;
   bool is_current() override;
   bool reads_gradients() override { return reads_gradients_; }
+  bool asks_for_gradients() override { return asks_for_gradients_; }
   int traverse(visitproc visit, void* arg) const override;
 
   [[nodiscard]] bool covers(PyObject* object) const;
@@ -72,6 +73,7 @@ class PythonWatch : public Watch, public Held {
   bool reads_bases_ = false;
   std::vector<InputFacts> inputs_;  ///< Empty without any of those three.
   bool reads_gradients_ = false;
+  bool asks_for_gradients_ = false;
   std::vector<std::shared_ptr<Watch>> scripts_;
   std::optional<size_t> differing_argument_;
   Watch* differing_script_ = nullptr;
