@@ -9,6 +9,7 @@
 
 #include "../policy/cache_policy.h"
 #include "../trace/tracer.h"
+#include "audit.h"
 #include "call.h"
 #include "steps/call_step.h"
 
@@ -110,32 +111,7 @@ std::shared_ptr<Observation> presume(const Observation& precedent, Call& call);
 /// Which operators a call ran, and what it uploaded, whatever their number and sizes.
 uint64_t pattern_of(const Trace& trace);
 
-/// The layouts and flags of a call's inputs, which a graph cannot change for its caller.
-class InputState {
- public:
-  /// A tensor's place in autograd, and the number of hooks there.
-  using History = std::pair<const void*, size_t>;
-
-  explicit InputState(at::TensorList tensors);
-  [[nodiscard]] bool holds(at::TensorList tensors) const;
-
- private:
-  std::vector<std::pair<Placement, History>> states_;
-};
-
-/// What stands against capturing a call that has just run on `tensors`, beside the trace's own
-/// objection. Both an observation and a capture must pass this. With `storing`, the watch of a call
-/// that may have stores, it may have changed its arguments.
-std::optional<Reason> audit(Call& call, at::TensorList tensors, const InputState& before,
-                            const Trace& trace, const Outside& outside, Watch* storing);
-
-/// Whether a result leaves a backward pass to the caller.
-bool needs_tape(at::TensorList result, const Trace& trace);
-std::optional<Reason> audit_result(at::TensorList result, const Trace& trace);
 /// What a segment of this size does instead, if a graph would not pay.
 std::optional<Fallback> judge_size(Tracer& tracer, size_t input_bytes, at::TensorList result);
-
-/// Why a call that changed what `watch` watches cannot be captured.
-Reason changed_state(Watch& watch);
 
 }  // namespace cudagraph_ext::detail

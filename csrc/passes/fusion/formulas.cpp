@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "../../ir/words.h"
+#include "dtypes.h"
 #include "thread.h"
 #include "views.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "dtypes.h"
 #include "thread.h"
 #include "views.h"
 

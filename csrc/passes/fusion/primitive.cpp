@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "dtypes.h"
 #include "views.h"
 
 namespace cudagraph_ext::detail {

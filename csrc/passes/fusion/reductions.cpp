@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "dtypes.h"
 #include "thread.h"
 #include "views.h"
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "../../ir/words.h"
+#include "dtypes.h"
 #include "views.h"
 
 namespace cudagraph_ext::detail {
