@@ -36,7 +36,7 @@ target_link_libraries(cudagraph_ext_driver PRIVATE cudagraph_ext::torch)
 add_library(cudagraph_ext SHARED)
 add_folders(cudagraph_ext csrc/compat csrc/trace csrc/codegen csrc/capture csrc/capture/random
             csrc/exec csrc/graph csrc/wrapper csrc/wrapper/autograd csrc/wrapper/cache
-            csrc/wrapper/padding csrc/wrapper/steps csrc/frontends/ops csrc/frontends/torchscript)
+            csrc/wrapper/padding csrc/wrapper/steps csrc/wrapper/toggles csrc/frontends/ops csrc/frontends/torchscript)
 target_link_libraries(cudagraph_ext
   PRIVATE cudagraph_ext_plain cudagraph_ext_driver ${CMAKE_DL_LIBS}
   PUBLIC cudagraph_ext::torch)

@@ -6,7 +6,7 @@
 #include <chrono>
 
 #include "autograd/inner_results.h"
-#include "skipping.h"
+#include "toggles/skipping.h"
 
 namespace cudagraph_ext::detail {
 

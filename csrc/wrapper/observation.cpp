@@ -16,7 +16,7 @@
 #include "autograd/inner_results.h"
 #include "inputs.h"
 #include "modes.h"
-#include "skipping.h"
+#include "toggles/skipping.h"
 
 namespace cudagraph_ext::detail {
 namespace {

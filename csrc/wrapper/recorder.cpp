@@ -8,7 +8,7 @@
 #include "../graph/options.h"
 #include "cache/evacuation.h"
 #include "recorder_state.h"
-#include "skipping.h"
+#include "toggles/skipping.h"
 
 namespace cudagraph_ext::detail {
 namespace {

@@ -13,7 +13,7 @@
 #include "../trace/regions.h"
 #include "dispatch.h"
 #include "modes.h"
-#include "skipping.h"
+#include "toggles/skipping.h"
 
 namespace cudagraph_ext {
 

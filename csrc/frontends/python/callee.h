@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "../../wrapper/wrapper.h"
 #include "held.h"
@@ -25,11 +27,16 @@ struct Callee {
   Fields* fields;
 };
 
+/// For the target, or with a name for one of its segments.
+py::object make_callee(const std::shared_ptr<Wrapper>& wrapper, py::object target, py::object info,
+                       std::optional<std::string> segment);
+/// Resets the wrapper, and has its callees forget the stores that they have learned.
+void reset_with_stores(Wrapper& wrapper);
 /// Throws TypeError for anything else.
 Callee& to_callee(py::handle object);
 
 void bind_dry_run(py::module_& parent);
-/// Binds `Callee`, `Wrapper` and its report.
+/// Binds `Wrapper`, its options and its report, and what the walk over state asks of the engine.
 void bind_wrapper(py::module_& module);
 
 }  // namespace cudagraph_ext::detail

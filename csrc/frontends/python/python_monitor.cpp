@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "../../trace/tracer.h"
-#include "../../wrapper/skipping.h"
+#include "../../wrapper/toggles/skipping.h"
 #include "python_call.h"
 
 namespace cudagraph_ext::detail {

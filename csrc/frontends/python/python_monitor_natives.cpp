@@ -7,7 +7,7 @@
 #include "../../driver/error.h"
 #include "../../ir/words.h"
 #include "../../trace/tracer.h"
-#include "../../wrapper/skipping.h"
+#include "../../wrapper/toggles/skipping.h"
 #include "python_monitor.h"
 
 namespace cudagraph_ext::detail {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "../../graph/options.h"
-#include "../skipping.h"
+#include "../toggles/skipping.h"
 #include "graphed_backward.h"
 #include "inner_results.h"
 

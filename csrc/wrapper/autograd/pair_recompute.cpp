@@ -9,7 +9,7 @@
 
 #include <map>
 
-#include "../skipping.h"
+#include "../toggles/skipping.h"
 #include "autograd_graph.h"
 #include "pair.h"
 

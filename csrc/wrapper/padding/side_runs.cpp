@@ -11,7 +11,7 @@
 #include "../../ir/words.h"
 #include "../autograd/autograd_graph.h"
 #include "../autograd/tape.h"
-#include "../skipping.h"
+#include "../toggles/skipping.h"
 #include "../trial.h"
 
 namespace cudagraph_ext::detail {

@@ -11,8 +11,8 @@
 #include "../../ir/printable.h"
 #include "../captured_call.h"
 #include "../observation.h"
-#include "../skipping.h"
 #include "../time_account.h"
+#include "../toggles/skipping.h"
 
 namespace cudagraph_ext::detail {
 

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "call.h"
+#include "../call.h"
 
 // A wrapper's toggles, for the calls that have no graph.
 

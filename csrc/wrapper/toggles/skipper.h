@@ -7,12 +7,12 @@
 #include <mutex>
 #include <tuple>
 
-#include "../compat/saved_tensors.h"
-#include "../graph/wrapper_rules.h"
-#include "../trace/operator_facts.h"
-#include "../trace/trace.h"
-#include "call.h"
-#include "marked_memory.h"
+#include "../../compat/saved_tensors.h"
+#include "../../graph/wrapper_rules.h"
+#include "../../trace/operator_facts.h"
+#include "../../trace/trace.h"
+#include "../call.h"
+#include "../marked_memory.h"
 
 namespace cudagraph_ext::detail {
 

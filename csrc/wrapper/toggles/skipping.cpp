@@ -3,9 +3,9 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include "../compat/versions.h"
-#include "../graph/spelling.h"
-#include "../trace/regions.h"
+#include "../../compat/versions.h"
+#include "../../graph/spelling.h"
+#include "../../trace/regions.h"
 #include "skipper.h"
 
 namespace cudagraph_ext::detail {

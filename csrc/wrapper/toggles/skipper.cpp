@@ -6,9 +6,9 @@
 
 #include <algorithm>
 
-#include "../compat/versions.h"
-#include "../trace/regions.h"
-#include "../trace/tracer.h"
+#include "../../compat/versions.h"
+#include "../../trace/regions.h"
+#include "../../trace/tracer.h"
 
 namespace cudagraph_ext::detail {
 namespace {
