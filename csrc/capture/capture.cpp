@@ -306,7 +306,6 @@ class Capture::State : public Probe {
     recording.torch_graph = torch_graph_;
     recording.constants = constants_->blocks();
     recording.graph = torch_graph_->raw_cuda_graph();
-    recording.mode = settings_.mode;
     recording.stream_priority = priority_;
     return recording;
   }

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "../compat/tensors.h"
 #include "../driver/copy.h"
 #include "../driver/error.h"
 
@@ -25,8 +26,7 @@ Constants::Detour::Detour(const RunningOperator& op, c10::cuda::CUDAStream side)
       stream(side),
       target(target_of(op).storage()),
       extent(extent_of(*target_of(op).unsafeGetTensorImpl())),
-      block(c10::Storage::use_byte_size_t(), static_cast<int64_t>(extent.bytes()),
-            c10::cuda::CUDACachingAllocator::get()) {
+      block(allocate_storage(extent.bytes())) {
   const uintptr_t offset = extent.begin - address(storage_data(target));
   own_data = std::exchange(
       data_of(target), at::DataPtr(pointer(address(storage_data(block)) - offset), side.device()));

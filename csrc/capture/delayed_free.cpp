@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "../compat/tensors.h"
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -39,8 +41,7 @@ void DelayedFree::hold_scratch(const Instruction& record) {
     const size_t bytes = access.end - access.begin;
     if (access.use != Use::Allocate || bytes > kLargestScratch) continue;
     if (allocations_.find(access.begin).bytes() > 0) continue;
-    const c10::Storage plug(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
-                            c10::cuda::CUDACachingAllocator::get());
+    const c10::Storage plug = allocate_storage(bytes);
     held_[plug.unsafeGetStorageImpl()] = {plug, now_};
   }
 }

@@ -8,7 +8,6 @@
 #include "../ir/program.h"
 #include "../trace/outside.h"
 #include "../trace/read.h"
-#include "capture_mode.h"
 #include "pool.h"
 #include "random/rng_state.h"
 #include "side_streams.h"
@@ -30,7 +29,6 @@ struct Recording {
   std::shared_ptr<void> torch_graph;      ///< Owns `graph`, a count on the pool, and the RNG words.
   std::shared_ptr<const void> constants;  ///< The blocks that its uploads copy from.
   cudaGraph_t graph = nullptr;
-  CaptureMode mode = CaptureMode::RELAXED;
   int stream_priority = 0;             ///< Every kernel node has it, unless a rule says otherwise.
   std::vector<cudaGraphNode_t> nodes;  ///< In the order of capture, a topological one.
   Program program;

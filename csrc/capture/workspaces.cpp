@@ -109,7 +109,7 @@ void Workspaces::settle_allocated(Instruction& record, cudaStream_t stream) {
         std::ranges::count(sizes, block.bytes()) == 0) {
       return false;
     }
-    const bool used = is_used(block, stream, record.end_node - record.first_node, parameter_sizes_);
+    const bool used = is_used(block, stream, record.node_count(), parameter_sizes_);
     if (used) used_bytes = block.bytes();
     return !used;
   });
@@ -124,8 +124,7 @@ void Workspaces::after(const RunningOperator& op, cudaStream_t stream) {
   for (size_t index = 0; index < kTables; ++index) {
     for (Entry& entry : extract(index, stream)) {
       const Extent block = allocations_.find(address(compat::workspace_address(entry.mapped())));
-      if (block.bytes() > 0 &&
-          is_used(block, stream, record.end_node - record.first_node, parameter_sizes_)) {
+      if (block.bytes() > 0 && is_used(block, stream, record.node_count(), parameter_sizes_)) {
         record.accesses.push_back({block.begin, block.end, Use::Write});
         used = true;
       }

@@ -36,13 +36,8 @@ std::pair<int, int> current_priority_range() {
 bool has_clusters(int device) { return device_attribute(cudaDevAttrClusterLaunch, device) != 0; }
 
 std::string architecture_of(int device) {
-  std::string name = "sm_";
-  for (const auto part : {cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor}) {
-    int number = 0;
-    check(cudaDeviceGetAttribute(&number, part, device), "read a device's compute capability");
-    name += std::to_string(number);
-  }
-  return name;
+  return "sm_" + std::to_string(device_attribute(cudaDevAttrComputeCapabilityMajor, device)) +
+         std::to_string(device_attribute(cudaDevAttrComputeCapabilityMinor, device));
 }
 
 size_t free_device_bytes() {

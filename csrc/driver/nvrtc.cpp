@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "../ir/printable.h"
 #include "error.h"
 #include "library.h"
 
@@ -63,7 +64,7 @@ std::string compile_to_cubin(const std::string& source, const std::string& archi
                               "--disable-warnings"};
   if (library.compile(program, options.size(), options.data()) != 0) {
     const std::string log = fetch(program, library.log_size, library.log);
-    throw GraphError("NVRTC cannot compile a kernel: " + log.substr(0, log.find('\n')));
+    throw GraphError("NVRTC cannot compile a kernel: " + first_line(log));
   }
   return fetch(program, library.cubin_size, library.cubin);
 }

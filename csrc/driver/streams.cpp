@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "../ir/printable.h"
 #include "error.h"
 #include "library.h"
 
@@ -70,11 +71,11 @@ BorrowedStream::~BorrowedStream() {
 }
 
 bool blames_capture(std::string_view error) {
-  const std::string_view line = error.substr(0, error.find('\n'));
+  const std::string line = first_line(error);
   return std::ranges::any_of(
       std::array{"stream is capturing", "graph capture", "stream capture", "capture mode",
                  "previous error during capture", "uncaptured work", "the capturing graph"},
-      [&](const char* phrase) { return line.find(phrase) != std::string_view::npos; });
+      [&](const char* phrase) { return line.find(phrase) != std::string::npos; });
 }
 
 void drop_capture(cudaStream_t stream) noexcept {

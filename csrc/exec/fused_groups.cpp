@@ -117,8 +117,7 @@ LaunchPlan FusedGroups::apply_to(LaunchPlan plan, std::shared_ptr<uint64_t> chec
                           {checksums, checksums ? checksums.get() + i : nullptr}});
     choices.fused.push_back(group);
   }
-  plan.overlap =
-      describe_order(improve(found_->grouping.program, choices), found_->survey, choices.scramble);
+  plan.overlap = describe_order(improve(found_->grouping.program, choices), found_->survey);
   return plan;
 }
 

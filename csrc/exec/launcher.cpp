@@ -171,7 +171,7 @@ void Launcher::load_for_contest(std::shared_ptr<const CapturedGraph> captured, L
   const std::vector<bool> all(captured->size(), true);
   const std::lock_guard lock(mutex_);
   captured_ = std::move(captured);
-  if (plan.overlap && !plan.overlap->scrambled) {
+  if (plan.overlap && !plan.is_hurried) {
     rival_plan_ = plan;
     rival_plan_.overlap.reset();
     rival_ = instantiate(rival_plan_, new_clock(), all);

@@ -22,10 +22,8 @@ bool leads_forward(const Program& program) {
   return std::ranges::all_of(program.edges, [](const Edge& edge) { return edge.from < edge.to; });
 }
 
-std::shared_ptr<const Overlap> describe_order(const Program& improved, const Survey& found,
-                                              bool scrambled) {
+std::shared_ptr<const Overlap> describe_order(const Program& improved, const Survey& found) {
   auto overlap = std::make_shared<Overlap>();
-  overlap->scrambled = scrambled;
   const auto captured_as = [&](const uint32_t& node) {
     const std::vector<uint32_t>& captured = improved.nodes[node].captured;
     return captured.empty() ? std::span(&node, 1) : std::span(captured);
@@ -55,7 +53,7 @@ std::shared_ptr<const Overlap> plan_overlap(const CapturedGraph& captured) {
   const std::vector<Edge> before = found.program.edges;
   const Choices choices{.scramble = scramble_switch()};
   const Program improved = improve(std::move(found.program), choices);
-  return improved.edges == before ? nullptr : describe_order(improved, found, choices.scramble);
+  return improved.edges == before ? nullptr : describe_order(improved, found);
 }
 
 void scramble_overlap(bool scrambled) { scramble_switch() = scrambled; }

@@ -13,15 +13,13 @@ namespace cudagraph_ext::detail {
 struct Overlap {
   std::vector<GraphEdge> edges;  ///< All of them. Any may point backwards.
   std::vector<uint32_t> urgent;  ///< Kernels on the longest path that accept a priority.
-  bool scrambled = false;
 };
 
 /// The passes need every edge to lead to a later node.
 bool leads_forward(const Program& program);
 
 /// The order that the passes have given a surveyed program, in captured nodes.
-std::shared_ptr<const Overlap> describe_order(const Program& improved, const Survey& found,
-                                              bool scrambled);
+std::shared_ptr<const Overlap> describe_order(const Program& improved, const Survey& found);
 
 /// Runs the passes, with nothing fused. Null if nothing would be gained.
 std::shared_ptr<const Overlap> plan_overlap(const CapturedGraph& captured);

@@ -13,6 +13,7 @@
 #include "../capture/capture.h"
 #include "../compat/versions.h"
 #include "../driver/environment.h"
+#include "../ir/printable.h"
 #include "../trace/tracer.h"
 #include "launcher.h"
 
@@ -182,9 +183,7 @@ std::optional<std::string> failed_self_check(c10::DeviceIndex device) {
   const std::lock_guard lock(mutex);
   if (settled) return failure;
   const auto describe = [](const std::exception& error) {
-    const std::string_view text = error.what();
-    return "the self-check failed with torch " TORCH_VERSION ": " +
-           std::string(text.substr(0, text.find('\n')));
+    return "the self-check failed with torch " TORCH_VERSION ": " + first_line(error.what());
   };
   try {
     for (const auto mechanism :

@@ -29,7 +29,7 @@ class Transfer {
   /// number is that given at first. Does nothing for copies that did not change.
   void point(cudaGraphExec_t exec, std::span<const Copy> copies);
 
-  /// Makes the next `point` set every node, as it must after a new instantiation or an update.
+  /// Makes the next `point` set every node, as it must after an update.
   void forget() { current_ = false; }
 
  private:

@@ -52,7 +52,7 @@ std::vector<uint32_t> Catalog::match(const NodeIdentity& identity) const {
   uint32_t earlier = 0;
   for (const Instruction& op : graph_->program().instructions) {
     if (!identity.has_names_of(op) || earlier++ != identity.ordinal) continue;
-    std::vector<uint32_t> nodes(op.end_node - op.first_node);
+    std::vector<uint32_t> nodes(op.node_count());
     std::iota(nodes.begin(), nodes.end(), op.first_node);
     if (identity.parts == 1 || nodes.empty()) return nodes;
     if (nodes.size() == identity.parts) return {nodes[identity.part]};
@@ -72,7 +72,7 @@ std::shared_ptr<const Selector> Catalog::portable(std::shared_ptr<const Selector
       std::count_if(graph_->program().instructions.data(), &op,
                     [&](const Instruction& it) { return identity.has_names_of(it); });
   identity.part = node - op.first_node;
-  identity.parts = op.end_node - op.first_node;
+  identity.parts = op.node_count();
   return Selector::make({.op = op.name, .module = op.module, .region = op.region},
                         selector->dependents, std::move(identity));
 }

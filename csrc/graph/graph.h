@@ -87,8 +87,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   [[nodiscard]] bool captured() const;
   [[nodiscard]] c10::MempoolId_t pool() const;
   /// These two include the hidden nodes at both ends. They are valid until the next capture,
-  /// `optimize`, `reset`, change of an attribute or toggle of a fused node. A fusion that is still
-  /// under way is given up.
+  /// `optimize`, `reset`, change of an attribute, toggle of a fused node or replay on a stream of
+  /// higher priority. A fusion that is still under way is given up.
   [[nodiscard]] cudaGraph_t raw_cuda_graph();
   [[nodiscard]] cudaGraphExec_t raw_cuda_graph_exec();
 

@@ -22,6 +22,10 @@ struct Access {
   auto operator<=>(const Access&) const = default;
 };
 
+inline bool meet(const Access& one, const Access& other) {
+  return one.begin < other.end && other.begin < one.end;
+}
+
 /// Sorts them, and drops repeats.
 inline void tidy(std::vector<Access>& accesses) {
   std::ranges::sort(accesses);

@@ -11,6 +11,11 @@ std::string printable(std::string_view text);
 /// `printable`, between single quotes.
 std::string in_quotes(std::string_view text);
 
+/// Of an error's text: its own words, without the stack that may follow them.
+inline std::string first_line(std::string_view text) {
+  return std::string(text.substr(0, text.find('\n')));
+}
+
 /// "(2, 1, 1)"
 template <class Number>
 std::string spell(const std::array<Number, 3>& extent) {

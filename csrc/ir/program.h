@@ -66,10 +66,10 @@ struct Program {
 std::vector<Access> implied_accesses(const Instruction& instruction,
                                      std::span<const Buffer> buffers);
 
+/// To the addresses from the view's first element to its last.
+Access access_to(const View& view, std::span<const Buffer> buffers, Use use);
+
 /// Whether it copies a storage in order to grow it, which reads beyond the view that it was given.
 bool moves_storage(const Instruction& instruction);
-
-/// The most bytes that the allocated buffers take at one time.
-uint64_t peak_bytes(const Program& program);
 
 }  // namespace cudagraph_ext::detail

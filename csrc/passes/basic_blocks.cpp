@@ -9,8 +9,7 @@ namespace {
 
 bool movable(const Instruction& op, std::span<const NodeFacts> nodes) {
   return op.understood && op.first_node < op.end_node &&
-         std::ranges::all_of(nodes.subspan(op.first_node, op.end_node - op.first_node),
-                             &NodeFacts::understood);
+         std::ranges::all_of(nodes.subspan(op.first_node, op.node_count()), &NodeFacts::understood);
 }
 
 }  // namespace

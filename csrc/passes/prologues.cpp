@@ -38,9 +38,8 @@ std::optional<Instruction> find_prologue(const Instruction& op, std::span<const 
     // An address stands for every range that holds it, and for every range that meets one of those.
     for (const Access& hit : op.accesses) {
       if (!hits(addresses, hit)) continue;
-      std::ranges::copy_if(
-          op.accesses, std::back_inserter(prologue.accesses),
-          [&](const Access& it) { return it.begin < hit.end && hit.begin < it.end; });
+      std::ranges::copy_if(op.accesses, std::back_inserter(prologue.accesses),
+                           [&](const Access& it) { return meet(it, hit); });
     }
     ++prologue.end_node;
   }

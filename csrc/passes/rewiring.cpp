@@ -177,7 +177,7 @@ Program assign_lanes(Program program, const Tuning& tuning) {
     std::vector<double> costs;
     for (const Instruction* op : block) {
       costs.push_back(estimate_cost(*op, program.nodes_of(*op), tuning));
-      total += costs.back() - (op->end_node - op->first_node) * tuning.node_us;
+      total += costs.back() - op->node_count() * tuning.node_us;
     }
     const Dag required = required_order(program, block);
     const Schedule schedule = pack_lanes(required, costs, tuning);

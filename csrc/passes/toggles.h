@@ -21,7 +21,7 @@ struct StarvedReader {
 /// change which was forced earlier does not block later ones. Each mask has an entry per node.
 ///
 /// Updates in place may be disabled freely: the memory keeps its earlier value. An enabled node
-/// reads what the earlier nodes of its operator wrote. Nodes outside any operator are never named.
+/// reads what the earlier nodes of its operator wrote.
 std::optional<StarvedReader> find_starved_reader(const Program& program,
                                                  const std::vector<bool>& before,
                                                  const std::vector<bool>& after);

@@ -77,9 +77,7 @@ void Tracer::note_addresses(Instruction& record) {
   for (const uintptr_t word : words) {
     footprint_.point_at(word);
     const Extent block = allocations_.find_latest(word);
-    const auto known = [&](const Access& access) {
-      return access.begin < block.end && block.begin < access.end;
-    };
+    const auto known = [&](const Access& access) { return meet(access, {block.begin, block.end}); };
     if (block.bytes() == 0 || std::ranges::any_of(record.accesses, known)) continue;
     record.accesses.push_back({block.begin, block.end, Use::Read});
     record.accesses.push_back({block.begin, block.end, Use::Write});

@@ -216,6 +216,10 @@ void Dispatch::admit() {
   act(decide(event::NoPlace{}));
 }
 
+bool Dispatch::presumes(const Observation& precedent) const {
+  return precedent.generalizes && vouches(family_->history) && !entry_->needs_observation;
+}
+
 void Dispatch::find_family() {
   ShapeGroup& group = *entry_->group;
   std::vector<std::pair<std::shared_ptr<Family>, std::shared_ptr<Observation>>> candidates;
@@ -236,8 +240,7 @@ void Dispatch::find_family() {
     visit_family(*family);
     may_presume_ &= precedent->tape_cause == nullptr && !*cache_.inner_hooks;
     // A padded signature that needs an observation gets it on the side.
-    may_presume_ &= padding_ != nullptr || (precedent->generalizes && vouches(family->history) &&
-                                            !entry_->needs_observation);
+    may_presume_ &= padding_ != nullptr || presumes(*precedent);
     break;
   }
   lock.unlock();

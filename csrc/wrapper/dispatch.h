@@ -39,7 +39,8 @@ class Dispatch {
   void run_call(EffectMonitor* monitor = nullptr);
   void launch(const Variant& variant);
   void note_failure(const Variant& variant, const CheckFailed& failure);
-  /// Hold the cache's lock for the first two of these.
+  /// Hold the cache's lock for the first three of these.
+  [[nodiscard]] bool presumes(const Observation& precedent) const;
   Action advance(const Event& event);
   void visit_family(Family& family);
   Action decide(const Event& event);

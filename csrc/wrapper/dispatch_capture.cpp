@@ -138,8 +138,7 @@ void Dispatch::drop_dead_variants() {
 void Dispatch::capture_member() {
   Call& call = padding_ != nullptr ? padded_call() : call_;
   std::unique_lock lock(cache_.mutex);
-  const bool presumes =
-      precedent_->generalizes && vouches(family_->history) && !entry_->needs_observation;
+  const bool is_vouched_for = presumes(*precedent_);
   // Memory may grow faster than the inputs do, but seldom much faster.
   const double growth = static_cast<double>(Inputs(call.inputs).bytes()) /
                         static_cast<double>(std::max<size_t>(1, family_->input_bytes));
@@ -149,7 +148,7 @@ void Dispatch::capture_member() {
   // measured first.
   const c10::cuda::CUDAGuard device(precedent_->device);
   const bool fits = growth <= 1 || bytes <= static_cast<double>(context_->memory.room());
-  const auto seen = presumes && fits ? presume(*precedent_, call) : nullptr;
+  const auto seen = is_vouched_for && fits ? presume(*precedent_, call) : nullptr;
   if (seen) {
     seen->bytes = static_cast<size_t>(bytes);
     return capture(seen);

@@ -11,7 +11,8 @@ namespace cudagraph_ext::detail {
 class Modes {
  public:
   static Modes current();
-  /// Sets those that differ now. Inference mode is not among them.
+  /// Sets those that differ now. That leaves out inference mode, anomaly mode and whether
+  /// autocast's casts outlive the call.
   void apply() const;
   void add_to(Signature& signature) const;
   bool operator==(const Modes&) const = default;

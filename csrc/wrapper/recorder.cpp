@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "../graph/options.h"
+#include "../ir/printable.h"
 #include "cache/evacuation.h"
 #include "recorder_state.h"
 #include "toggles/skipping.h"
@@ -20,13 +21,8 @@ void copy_all(const Copies& copies) {
 
 }  // namespace
 
-std::string first_line(const std::exception& error) {
-  const std::string_view text = error.what();
-  return std::string(text.substr(0, text.find('\n')));
-}
-
 Reason Recorder::uncapturable(const std::exception& error) {
-  return because("does something that CUDA cannot capture (" + first_line(error) + ")",
+  return because("does something that CUDA cannot capture (" + first_line(error.what()) + ")",
                  "Keep that step outside the wrapped call.");
 }
 
@@ -158,7 +154,7 @@ bool Recorder::may_repeat() {
 /// to a capture, so running out may be one, but is worth a second run only if none is noticed.
 bool Recorder::is_capture_fault(const std::exception& error) {
   if (capture_->left()) return false;
-  const bool out_of_memory = first_line(error).find("out of memory") != std::string::npos;
+  const bool out_of_memory = first_line(error.what()).find("out of memory") != std::string::npos;
   return blames_capture(error.what()) || (out_of_memory && state_holds());
 }
 

@@ -62,9 +62,6 @@ struct RanEagerly {
 };
 using CaptureOutcome = std::variant<Reusable, GoodOnce, RanEagerly>;
 
-/// An error's own words, without the stack that may follow them.
-std::string first_line(const std::exception& error);
-
 /// Captures a call that is expected to do what was `seen`. The user's code runs again for a trial,
 /// and where the capture is thrown away. If it throws, its work so far has been done.
 CaptureOutcome record(Call& call, const Observation& seen, WrapperContext& context,

@@ -125,7 +125,7 @@ bool uses_unknown_memory(Tracer& tracer, bool only_if_seen_launched) {
 bool is_opaque(const Recording& recording) {
   size_t understood = 0;
   for (const Instruction& record : recording.program.instructions) {
-    if (record.understood) understood += record.end_node - record.first_node;
+    if (record.understood) understood += record.node_count();
   }
   return understood != recording.nodes.size();
 }

@@ -82,17 +82,6 @@ TEST(Text, TheGuidesExampleIsAProgram) {
   EXPECT_EQ(to_text(parse(example)), example);
 }
 
-TEST(Program, PeakBytesCountOnlyBuffersThatExistTogether) {
-  EXPECT_EQ(peak_bytes(parse(R"(
-    buffer %0 bytes 1000 at 0x1000 outside
-    buffer %1 bytes 10 at 0x100 lives 0..1
-    buffer %2 bytes 20 at 0x200 lives 0..2
-    buffer %3 bytes 15 at 0x100 lives 1..2
-    0: f() nodes 0..1
-    1: g() nodes 1..2)")),
-            35U);
-}
-
 using RecordedText = RecordedProgram;
 INSTANTIATE_FOR_WORKLOADS(RecordedText);
 

@@ -336,7 +336,8 @@ TEST_P(RecordedPolicy, ReplaysTheWholeAsASegmentAndLeavesItsFirstProductAlone) {
 }
 
 TEST_P(RecordedPolicy, EmptiesTorchsCacheOnlyOnADeviceThatIsNearlyFull) {
-  const auto bytes = static_cast<int64_t>(peak_bytes(program_));
+  const auto bytes =
+      static_cast<int64_t>(std::ranges::max(program_.buffers, {}, &Buffer::bytes).bytes);
   EXPECT_TRUE(must_empty_cache(bytes, bytes));
   EXPECT_FALSE(must_empty_cache(bytes, int64_t{4} << 30));
 }

@@ -1,1 +1,1 @@
-"""Draws a graph, with its nodes grouped by module."""
+"""Draws a graph, with its nodes grouped by module, and the timeline of a profile."""

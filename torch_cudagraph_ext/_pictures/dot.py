@@ -72,8 +72,8 @@ def _facts(node: Node) -> NodeFacts:
     return NodeFacts(
         index=node.index,
         work=node.op or (node.kernel if is_kernel else None) or node.kind,
-        module=node.module or "",
-        region=node.region or "",
+        module=node.module,
+        region=node.region,
         dependencies=tuple(node.dependencies),
         enabled=node.enabled,
         priority=node.attribute(AttributeKind.PRIORITY).int_value if is_kernel else 0,

@@ -8,6 +8,7 @@
 #include "../../graph/catalog.h"
 #include "../../graph/graph.h"
 #include "../../graph/options.h"
+#include "../../ir/printable.h"
 #include "../../ir/text.h"
 #include "../../trace/regions.h"
 
@@ -100,7 +101,7 @@ void blame_capture(const Graph& graph, py::handle error) {
   if (!blames_capture(text)) return;
   throw CaptureError(
       "graph '" + graph.name() + "': the block did something that cannot be captured (" +
-      text.substr(0, text.find('\n')) +
+      first_line(text) +
       "). Read from the GPU, wait for it and copy from the CPU outside the capture.");
 }
 
@@ -195,7 +196,8 @@ void bind_graph_class(py::module_& module) {
       .def(
           "raw_cuda_graph_exec",
           [](Graph& self) { return reinterpret_cast<uintptr_t>(self.raw_cuda_graph_exec()); },
-          "The `cudaGraphExec_t`. A capture, `optimize()` or an attribute may replace it.")
+          "The `cudaGraphExec_t`. A capture, `optimize()`, an attribute, a toggle of a fused node "
+          "or a replay on a stream of higher priority may replace it.")
       // `Graph(name)` may give a second Python object for a graph that torch.ops made.
       .def(
           "__eq__", [](const Graph& self, const Graph& other) { return &self == &other; },

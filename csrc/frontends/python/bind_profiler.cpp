@@ -39,7 +39,7 @@ py::list stop_profiler() {
 }  // namespace
 
 void bind_profiler(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> unlocked;
+  const WithoutGil unlocked;
   module.def(
       "_start_profiler", [](Wrapper& wrapper) { Profiler::start(&wrapper.rules()); }, unlocked);
   module.def(

@@ -1,5 +1,5 @@
-// The parts of a wrapped call that decide things, one at a time and with no GPU: for finding out
-// why a call misses the cache, and for checking the decisions on any machine.
+// The parts of a wrapped call that decide things, one at a time and with no GPU, so that tests
+// can check the decisions on any machine.
 
 #include <pybind11/stl.h>
 

@@ -16,7 +16,7 @@ void bind_self_check(py::module_& module) {
   const auto bind = [&](const char* name, Mechanism mechanism) {
     module.def(
         name, [=](int device) { try_mechanism(mechanism, static_cast<c10::DeviceIndex>(device)); },
-        py::call_guard<py::gil_scoped_release>());
+        WithoutGil());
   };
   bind("_try_capture", Mechanism::Capture);
   bind("_try_random_numbers", Mechanism::RandomNumbers);

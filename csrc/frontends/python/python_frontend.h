@@ -43,7 +43,7 @@ class PythonFrontend final : public Frontend {
 
   void warn(const std::string& message) override {
     const py::gil_scoped_acquire gil;
-    package_name("_report", "warn")(message);
+    owned_name("_report", "warn")(message);
   }
 };
 

@@ -19,7 +19,8 @@ namespace cudagraph_ext::detail {
 class PythonCall;
 
 /// Follows a call with a profile hook: which module is running, which code has run, and what it
-/// does that a replay would skip. The hook calls no Python code, which Dynamo might try to compile.
+/// does that a replay would skip. Dynamo might try to compile any Python code that the hook calls,
+/// so it calls some only at a read or at an optimizer's step.
 class PythonMonitor : public EffectMonitor {
  public:
   /// `info` is a `_segments.TargetInfo`, or None for a graph made by hand. With a `call` it judges

@@ -14,7 +14,8 @@ namespace {
 constexpr uint32_t kBlockThreads = 128;
 constexpr int64_t kMostBlockThreads = 1024;
 constexpr size_t kMostSections = 16;
-/// After a row in shared memory, for what its reductions pass between warps.
+/// Before a row in shared memory, for what its reductions pass between warps. The kernels in
+/// `codegen/device_code.h` skip as many.
 constexpr uint32_t kScratchBytes = 80;
 
 /// The elements of a view that a thread stores.

@@ -39,7 +39,8 @@ struct Rows {
 struct Primitive {
   std::vector<Write> writes{};
   std::optional<Rows> rows{};
-  /// How many elements of an input go into one of the result, if it is not simply one.
+  /// Zero unless it picks elements by their coordinates. Then how many go into one of the result: 1
+  /// for a gather, and more for a pooling.
   int64_t window = 0;
 
   // `lift` sets these.

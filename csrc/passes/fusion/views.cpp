@@ -42,11 +42,6 @@ bool have_same_elements(const View& one, const View& other) {
          one.strides == other.strides && one.dtype == other.dtype;
 }
 
-Access access_to(const View& view, std::span<const Buffer> buffers, Use use) {
-  const uintptr_t begin = buffers[view.buffer].address + view.offset * view.item_bytes();
-  return {begin, begin + view.span_bytes(), use};
-}
-
 bool covers(const View& outer, const View& inner) {
   if (outer.buffer != inner.buffer || outer.dtype != inner.dtype) return false;
   const int64_t before = (inner.offset - outer.offset) * outer.item_bytes();

@@ -17,12 +17,6 @@ bool is_nested(const View& view);
 bool is_dense(const View& view);
 bool is_contiguous(const View& view);
 bool have_same_elements(const View& one, const View& other);
-/// Its span.
-Access access_to(const View& view, std::span<const Buffer> buffers, Use use);
-
-inline bool meet(const Access& one, const Access& other) {
-  return one.begin < other.end && other.begin < one.end;
-}
 
 /// Whether `outer` has every element of `inner`, as far as is easy to tell.
 bool covers(const View& outer, const View& inner);

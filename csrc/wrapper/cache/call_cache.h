@@ -54,7 +54,7 @@ struct Entry {
 };
 
 /// One callable that a wrapper replays, with its cache: the target, or a segment of it. Hold
-/// `mutex` for all members. None of those that a call uses looks at more than a few entries.
+/// `mutex` for all members but `replays`, `inner_hooks` and `gate`.
 class CallCache {
  public:
   CallCache(std::string module, bool segment) : module(std::move(module)), segment(segment) {}
@@ -62,7 +62,7 @@ class CallCache {
   struct Found {
     std::shared_ptr<Entry> entry;
     std::shared_ptr<ShapeGroup> group;  ///< Only if there is no entry.
-    uint32_t uses = 0;                  ///< The same.
+    uint32_t uses = 0;                  ///< Only if there is no entry, or under `max_graphs`.
   };
   /// Counts a call, and now and then forgets what has gone out of use.
   Found look_up(const Signature& signature, const Limits& limits, Dropped& dropped);

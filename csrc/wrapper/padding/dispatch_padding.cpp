@@ -1,6 +1,7 @@
 // What a dispatch does so that a padded call may be replayed. Where one of these fails, the call
 // has yet to be made, unpadded.
 
+#include "../../ir/printable.h"
 #include "../dispatch.h"
 #include "side_runs.h"
 
@@ -31,7 +32,7 @@ bool Dispatch::on_the_side(const Observation& seen, c10::function_ref<void()> wo
     failure = "it " + refusal.reason.cause;
   } catch (const std::exception& error) {
     if (call_.frontend.is_interrupt(error)) throw;
-    failure = first_line(error);
+    failure = first_line(error.what());
   }
   context_->padder.exclude(call_.signature);
   context_->explain(call_, because("fails at some padded sizes, and runs unpadded there",

@@ -69,7 +69,7 @@ void StepRecorder::finish() {
     const Extent extent = extent_of(*read.tensor.unsafeGetTensorImpl());
     const auto writes = [&](const Instruction& op) {
       return !op.understood || std::ranges::any_of(op.accesses, [&](const Access& it) {
-        return it.use == Use::Write && it.begin < extent.end && extent.begin < it.end;
+        return it.use == Use::Write && meet(it, {extent.begin, extent.end});
       });
     };
     if (read.calls < steps_.size() ||

@@ -92,24 +92,23 @@ bool PythonWatch::covers(PyObject* object) const {
 
 Match PythonWatch::check_python(const CallWithObjects& call) {
   differing_script_ = nullptr;
+  argument_differs_ = true;
   for (size_t i = 0; i < arguments_.size(); ++i) {
-    differing_argument_ = i;
     if (arguments_[i].dead()) return Match::Gone;
     if (arguments_[i].address != call.objects[i].ptr()) return Match::Differs;
   }
   // A kept call has no inputs.
   for (size_t i = 0; i < std::min(inputs_.size(), call.inputs.size()); ++i) {
-    differing_argument_ = i;
     if (facts_of(call.inputs[i]) != inputs_[i]) return Match::Differs;
   }
-  differing_argument_.reset();
+  argument_differs_ = false;
   return snapshot_.check();
 }
 
 Reason PythonWatch::difference() {
   const py::gil_scoped_acquire gil;
   if (differing_script_ != nullptr) return differing_script_->difference();
-  if (differing_argument_) return {"", "an object among its arguments", "", ""};
+  if (argument_differs_) return {"", "an object among its arguments", "", ""};
   return to_reason(state_.attr("describe")(*snapshot_.difference()));
 }
 

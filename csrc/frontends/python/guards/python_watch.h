@@ -75,7 +75,7 @@ class PythonWatch : public Watch, public Held {
   bool reads_gradients_ = false;
   bool asks_for_gradients_ = false;
   std::vector<std::shared_ptr<Watch>> scripts_;
-  std::optional<size_t> differing_argument_;
+  bool argument_differs_ = false;
   Watch* differing_script_ = nullptr;
 };
 
