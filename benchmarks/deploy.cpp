@@ -83,6 +83,8 @@ void compare(const Model& plain, const Model& ours, const cg::detail::WrapperHan
   for (const Peer& peer : peers) {
     for (int call = 0; call < kWarmupCalls; ++call) time_call(peer.model, input);
   }
+  wrapper.settle();
+  for (int call = 0; call < kWarmupCalls; ++call) time_call(ours, input);
   // The peers take turns, so that a change in the machine's speed falls on all of them alike.
   const int64_t replays_before = wrapper.explain().replays;
   for (int round = 0; round < rounds; ++round) {

@@ -23,7 +23,7 @@ from benchmarks.workloads import configure_torch
 _TURNS = 10
 _CHECKED_CALLS = 40
 _TOLERANCE = 2e-2
-"""For last bits that padding changes."""
+"""Padding changes the order of sums, which are in TF32."""
 
 
 def _start(program: Program, options: Any, wrappers: list[Any]) -> Call:
@@ -59,19 +59,26 @@ def _phase(row: Row, call: Call, inputs: Sequence[Arguments], wrappers: list[Any
     }
 
 
-def _outcome(call: Call, inputs: Sequence[Arguments]) -> list[torch.Tensor]:
-    results = [call(*arguments) for arguments in inputs]
+def _outcome(call: Call, inputs: Sequence[Arguments], wrappers: list[Any]) -> list[torch.Tensor]:
+    """The `wrappers` take their final form halfway."""
+    results = [call(*arguments) for arguments in inputs[: len(inputs) // 2]]
+    for wrapper in wrappers:
+        cg.settle(wrapper)
+    results += [call(*arguments) for arguments in inputs[len(inputs) // 2 :]]
     return tree_leaves([results, call.state() if isinstance(call, Training) else []])
 
 
 def _agrees(program: Program, options: Any, call: Call, inputs: Sequence[Arguments]) -> bool:
     """Whether results, weights and optimizer state have eager's bits, or with pads are close."""
     torch.use_deterministic_algorithms(not program.exact)
+    fresh: list[Any] = []
     if program.trains or program.stateful or not program.exact:  # It must begin again.
-        call = _start(program, options, [])
+        call = _start(program, options, fresh)
         inputs = list(inputs[:8]) * (1 if program.steps else 5)
-    found = _outcome(call, inputs)
-    expected = _outcome(_start(program, None, []), inputs)
+    found = _outcome(call, inputs, fresh)
+    if any(cg.explain(wrapper).replays == 0 for wrapper in fresh):
+        raise RuntimeError("nothing was replayed, so this would compare eager with eager")
+    expected = _outcome(_start(program, None, []), inputs, [])
     return all(
         bool((a - b).norm() <= _TOLERANCE * b.norm()) if "pad" in options else torch.equal(a, b)
         for a, b in zip(found, expected, strict=True)

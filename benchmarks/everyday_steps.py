@@ -33,7 +33,7 @@ def _repeating(
 def _pretrained_shape(kind: str, config: str, **fields: Any) -> nn.Module:
     with torch.device(DEVICE):
         model = getattr(transformers, kind)(getattr(transformers, config)(**fields))
-    return model.bfloat16().eval()  # type: ignore[no-any-return]
+    return model.bfloat16().eval()
 
 
 def _generating(make: Callable[[], nn.Module], wrap: Wrap) -> Call:
@@ -130,7 +130,7 @@ class _CausalBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         joined = torch.cat([x.new_zeros(1, 128, 2) if self.tail is None else self.tail, x], -1)
         self.tail = joined[..., -2:]
-        return x + self.norm(nn.functional.glu(self.convolution(joined), 1))  # type: ignore[no-any-return]
+        return x + self.norm(nn.functional.glu(self.convolution(joined), 1))
 
 
 def _streaming(wrap: Wrap) -> Call:
@@ -177,7 +177,7 @@ def _trainer(wrap: Wrap) -> Call:
         arguments.gradient_checkpointing = False  # It stays on, and each start would add a hook.
         return torch.cat([it.detach().flatten() for it in model.parameters() if it.requires_grad])
 
-    return Training(train, lambda: trainer.optimizer)  # type: ignore[arg-type,return-value]
+    return Training(train, lambda: trainer.optimizer)
 
 
 def _on_a_graph(kind: str, wrap: Wrap) -> Call:

@@ -26,14 +26,14 @@ _SHAPES = 1000
 _WIDTH = 256
 
 
-class _ReadingLlama(LlamaForCausalLM):  # type: ignore[no-untyped-call]
+class _ReadingLlama(LlamaForCausalLM):
     def forward(self, input_ids: Any) -> Any:
         output = super().forward(input_ids)
         output.logits -= output.logits[0, -1].float().mean().item()
         return output
 
 
-class _CheckingLlama(LlamaForCausalLM):  # type: ignore[no-untyped-call]
+class _CheckingLlama(LlamaForCausalLM):
     def forward(self, input_ids: Any) -> Any:
         output = super().forward(input_ids)
         if output.logits[0, -1].isnan().any():
@@ -188,9 +188,9 @@ def floats(row: Row) -> None:
 
 
 def guards(row: Row) -> None:
-    """A wrapped call's host time beyond a bare launch of the same graph, at two depths.
+    """A wrapped call's host time beyond the launch of a graph by hand, at two depths.
 
-    That is all that the wrapper does, and so a bound on the time of its guards.
+    The model takes another path under a capture by hand, so the two graphs differ a little.
     """
     inputs = WORKLOADS["llama"].inputs(1)
     narrow: dict[str, Any] = {"hidden_size": 96, "intermediate_size": 128, "num_attention_heads": 3}

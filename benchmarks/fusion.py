@@ -39,7 +39,9 @@ def _wait_for_the_fused_form(name: str) -> dict[str, float]:
         time_call(peer.call, arguments)
     began, (graph,) = perf_counter(), cg.graphs(peer.wrapper)
     nodes, times = len(graph.nodes()), []
-    while graph.statistics().launched_node_count == nodes and perf_counter() < began + _PATIENCE:
+    while graph.statistics().launched_node_count == nodes:
+        if perf_counter() > began + _PATIENCE:
+            raise TimeoutError(f"{name} was not fused within {_PATIENCE} s")
         times.append(time_call(peer.call, arguments)[1])
     return {"s": perf_counter() - began, "slowest call / median": max(times) / median(times)}
 

@@ -60,8 +60,8 @@ def priority(row: Row) -> None:
             "ms without priority": without,
             "ms with top priority": with_priority,
             "times sooner": without / with_priority,
-            "the rival outlasted every replay": all(outlasted),
-        }
+        },
+        checks={"the rival outlasted every replay": all(outlasted)},
     )
 
 

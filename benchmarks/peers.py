@@ -27,7 +27,7 @@ class Peer:
 
 
 def settle(peer: Peer, inputs: Sequence[Arguments]) -> list[float]:
-    """Bring a wrapper to its final form, and return the seconds of each call that this took."""
+    """Bring a wrapper to its final form, and return the seconds of each call on the way."""
     seconds = time_calls(peer.call, inputs, SETTLING_CALLS)
     cg.settle(peer.wrapper)
     return seconds + time_calls(peer.call, inputs, SETTLING_CALLS)
@@ -91,7 +91,7 @@ def by_hand(model: nn.Module, sample: Arguments) -> Peer:
     def infer(inputs: Tensor) -> Tensor:
         first.copy_(inputs)
         graph.replay()
-        return result.clone()  # type: ignore[no-any-return]
+        return result.clone()
 
     def infer_several(inputs: Tensor) -> list[Tensor]:
         first.copy_(inputs)
@@ -117,7 +117,7 @@ def graphed_callables(model: nn.Module, sample: Arguments) -> Peer:
 def compiled(model: nn.Module, mode: str | None = None) -> nn.Module:
     """`torch.compile` of the model, which compiles at its first call."""
     result: Any = torch.compile(model, mode=mode)
-    return result.train(model.training)  # type: ignore[no-any-return]
+    return result.train(model.training)
 
 
 def reduce_overhead(model: nn.Module, sample: Arguments) -> Peer:

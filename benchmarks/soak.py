@@ -99,7 +99,7 @@ def train_step(model: nn.Module, x: Tensor) -> None:
     model(x).sin().sum().backward()
     with torch.no_grad():
         for weight in model.parameters():
-            weight.sub_(weight.grad, alpha=0.01)  # type: ignore[arg-type]
+            weight.sub_(weight.grad, alpha=0.01)
 
 
 def joined(tensors: Iterable[Tensor | None]) -> Tensor:

@@ -163,7 +163,7 @@ OUTSIDE_WORLD = {
     "the clock": lambda: time.time(),
     "the date": lambda: datetime.datetime.now(),
     "the system": lambda: os.getpid(),
-    "a file": lambda: open(__file__).close(),  # noqa: SIM115
+    "a file": lambda: open(__file__).close(),
     "another extension": lambda: zlib.crc32(b""),
 }
 
