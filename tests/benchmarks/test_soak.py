@@ -9,6 +9,7 @@ from benchmarks import soak
 def test_a_short_soak_has_no_wrong_result_and_keeps_no_gpu_memory():
     outcome = soak.soak(5000)
     assert outcome.calls >= 5000 and outcome.faults >= outcome.wrappers // 3 > 0
+    assert outcome.faults > outcome.wrappers // 3 or not ON_GPU, "none struck during a capture"
     assert outcome.wrong == outcome.wrong_gradients == 0 < outcome.gradients, outcome
     assert outcome.gpu_growth <= soak.GPU_GROWTH_LIMIT, outcome
     assert outcome.replays > outcome.calls // 2 or not ON_GPU, outcome

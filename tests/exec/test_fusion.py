@@ -1,8 +1,8 @@
 """How a graph comes to its fused form, and what users can still do with its nodes."""
 
 import os
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -161,12 +161,10 @@ def test_threads_get_eagers_bits_while_the_form_changes():
             while not (cg.graphs(fast) and is_fused(fast)) and time.monotonic() < deadline:
                 wrong.extend(x for x in batches() if not torch.equal(fast(x), model(x)))
 
-    threads = [threading.Thread(target=work) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not wrong and time.monotonic() < deadline
+    with ThreadPoolExecutor(4) as threads:
+        for done in [threads.submit(work) for _ in range(4)]:
+            done.result()
+    assert not wrong and cg.explain(fast).replays > 0 and time.monotonic() < deadline
 
 
 @pytest.mark.parametrize("option", ["fuse", "optimize"])

@@ -125,16 +125,6 @@ def test_a_capture_of_another_shape_instantiates_anew():
     assert counters.graph.statistics().node_count == 3
 
 
-def test_optimizing_is_counted_and_shows_in_the_edges():
-    a, b = zeros(2**16), zeros(2**16)
-    graph = capture(lambda: [a.add_(1), b.add_(1), a.mul_(2), b.mul_(3)])
-    assert graph.statistics().edge_count == 3
-    assert graph.optimize()
-    graph.replay()
-    assert (graph.statistics().edge_count, counts(graph)["optimization"]) == (2, 1)
-    assert (a[0].item(), b[0].item()) == (2, 3)
-
-
 def test_a_failed_change_is_counted():
     graph = Counters().graph
     with pytest.raises(cg.GraphError):

@@ -1,4 +1,4 @@
-"""Every example runs, and checks its own claim. Without a GPU each must still exit cleanly."""
+"""Every example runs, and those that make a claim check it. Without a GPU each exits cleanly."""
 
 import os
 import subprocess

@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CSRC, PACKAGE = ROOT / "csrc", ROOT / "torch_cudagraph_ext"
 GUIDE = (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8")
 
-# Each row of the guide's table is a room, which may have a second folder.
+# Each row of the guide's table is a room, which may have several folders.
 ROOMS = [
     re.findall(r"`csrc/([\w/]+)`", row) for row in re.findall(r"^\| (`csrc/.*?) \|", GUIDE, re.M)
 ]

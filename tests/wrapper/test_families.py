@@ -221,7 +221,7 @@ def test_a_member_that_takes_another_path_in_a_capture_and_then_reads_gets_eager
     def call(x):
         if len(x) <= 5:
             return x.cos() * 2
-        hidden = x.sin() if x.is_cuda and torch.cuda.is_current_stream_capturing() else x.cos()
+        hidden = x.sin() if x.is_cuda and torch._C._cuda_isCurrentStreamCapturing() else x.cos()
         return hidden * hidden.max().item()
 
     def program(wrap):

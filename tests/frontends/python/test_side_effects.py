@@ -1,4 +1,4 @@
-"""Python side effects, reads from the GPU, and data from the CPU: the call's segments replay."""
+"""Python side effects, reads from the GPU, and data from the CPU."""
 
 import collections
 import itertools

@@ -100,6 +100,10 @@ def sample_calls(operators):
 
 @torch.no_grad()
 def try_samples(names):
+    """The check before use sees these values, so this is a test of layouts and stores.
+
+    A wrong formula would only lower the share that is fused.
+    """
     from torch.testing._internal.common_methods_invocations import op_db
 
     captured = remaining = 0

@@ -19,6 +19,7 @@ from programs import (
     Watched,
     batches,
     compare,
+    compared_without_a_gpu,
     convnet,
     mlp,
     run_in_fresh_process,
@@ -242,6 +243,8 @@ def test_every_rank_trains_as_in_eager(suite, backend, world_size, tmp_path):
                 failures.append(f"{file.name}: {outcome}")
     failures += [str(rank.exception()) for rank in ranks if rank.exception()]
     assert not failures, "\n".join(failures)
+    if not ON_GPU:  # The ranks have noted that in their own processes.
+        compared_without_a_gpu.append(suite)
 
 
 def reduce_among_fake_ranks(world_size):

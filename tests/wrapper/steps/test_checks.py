@@ -63,15 +63,16 @@ def test_paths_that_take_turns_are_all_replayed(paths, draws, no_grad):
     compare(program, replayed="somehow")
 
 
-def test_a_module_in_training_whose_branches_take_turns_has_a_pair_for_each():
+@pytest.mark.parametrize(("signs", "replays"), [(BOTH, 9), ("+-" * 12, 12)])
+def test_a_module_in_training_has_a_pair_for_each_branch(signs, replays):
     def forward(model, x):
         hidden = nn.functional.dropout(model.first(x), 0.2)
         return model.second(hidden) if x[0, 0] > 0 else hidden.tanh()
 
     def program(wrap):
-        return fit(wrap(Calls(forward, first=mlp(), second=mlp())), signed("+-" * 12))
+        return fit(wrap(Calls(forward, first=mlp(), second=mlp())), signed(signs))
 
-    compare(program, at_least=12)
+    compare(program, at_least=replays)
 
 
 MASKED = {
@@ -215,17 +216,6 @@ def test_a_value_that_follows_from_no_tensor_needs_no_wait(no_grad):
 
     assert stops(lambda x: torch.arange(4, device=DEVICE).diff().eq(1).all()) == 0
     assert stops(lambda x: x[0, 0] > 0 and x[0, 0] < 2 and x.isfinite().all()) == 1
-
-
-def test_a_module_in_training_has_a_pair_for_each_branch():
-    def forward(model, x):
-        hidden = nn.functional.dropout(model.first(x), 0.2)
-        return model.second(hidden) if x[0, 0] > 0 else hidden.tanh()
-
-    def program(wrap):
-        return fit(wrap(Calls(forward, first=mlp(), second=mlp())), signed(BOTH))
-
-    compare(program, at_least=9)
 
 
 @pytest.mark.parametrize("zeroes_first", [True, False])

@@ -37,7 +37,7 @@ class Streaming(nn.Module):
 
     def observable(self):
         names = ["ticks", "average", "hidden", "pair", "layers", "named", "window"]
-        return [repr(getattr(self, name)) for name in names], self.hidden, self.average
+        return copy.deepcopy([getattr(self, name) for name in names])
 
 
 def an_attribute(model, x):
