@@ -15,6 +15,8 @@ _FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{} ]*})")
 _PUSHES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_INT")
 _REPLACES = ("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")
 _LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+_LOADS_A_NAME = (*_LOADS_BY_NAME, "LOAD_METHOD", "LOAD_FAST")
+_FIND_MODULES = ("modules", "import_module", "__import__")
 _USES_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 _LOADS_AND_STORES = (("LOAD_ATTR", "STORE_ATTR"), ("LOAD_GLOBAL", "STORE_GLOBAL"))
 _SHOW_OR_COMPARE = frozenset({"str", "repr", "format", "index", "count", "eq", "ne"})
@@ -174,6 +176,23 @@ class Text:
         )
 
     @functools.cached_property
+    def computed_module_lookup(self) -> str | None:
+        """What it finds a module with, if the name is neither a literal nor its own `__name__`."""
+        steps = [it for it in self._instructions if it.opname != "PUSH_NULL"]
+        for at, step in enumerate(steps if self.finds_modules else ()):
+            if not (step.opname.startswith(_LOADS_A_NAME) and step.argval in _FIND_MODULES):
+                continue
+            if (
+                step.argval == "modules"
+                and _loads_attribute(step)
+                and steps[at - 1].argval != "sys"
+            ):
+                continue
+            if not _gives_known_key(*steps[at + 1 + (steps[at + 1].argval == "get") :][:2]):
+                return str(step.argval)
+        return None
+
+    @functools.cached_property
     def computed_prefixes(self) -> frozenset[str]:
         """How the attribute names that it computes begin; "" if they could be anything."""
         if not {"vars", "__dict__", "attrgetter"}.isdisjoint(self.code.co_names):
@@ -225,6 +244,19 @@ def _calls(step: dis.Instruction) -> bool:
     """From Python 3.12 on, the lowest bit of LOAD_ATTR's argument marks a method call."""
     marked = sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and (step.arg or 0) % 2 == 1
     return marked or step.opname == "LOAD_METHOD"
+
+
+def _gives_known_key(key: dis.Instruction, use: dis.Instruction | None = None) -> bool:
+    """For the instructions after `sys.modules`, its `get`, or a function that imports."""
+    if key.opname == "CONTAINS_OP":  # It finds no module.
+        return True
+    is_known = key.opname == "LOAD_CONST" or (key.opname, key.argval) == ("LOAD_GLOBAL", "__name__")
+    if not is_known or use is None:
+        return False
+    return use.opname.startswith(("BINARY_SUBSCR", "CALL", "PRECALL")) or use.argrepr in (
+        "[]",
+        "None",
+    )
 
 
 def _is_argument(steps: list[dis.Instruction], at: int) -> bool:

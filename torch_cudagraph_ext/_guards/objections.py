@@ -1,4 +1,4 @@
-"""What torch's training tools keep in C++, where no guard can see it."""
+"""What training tools and tokenizers keep in native code, where no guard can see it."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from .optimizers import is_stock
 TRAINERS = (torch.optim.Optimizer, DistributedDataParallel)
 
 _DDP_TIMED_STEPS = 10
+# A tokenizer's output names its encodings in these too, on the way to its tensors.
+_PASS_ENCODINGS_BY = frozenset({"__init__", "__getitem__", "__getattr__", "is_fast"})
 
 
 def find(knowledge: Knowledge, trainers: list[Any]) -> ReasonFields | None:
@@ -31,6 +33,16 @@ def find(knowledge: Knowledge, trainers: list[Any]) -> ReasonFields | None:
                 cause = "runs DistributedDataParallel's forward pass without its backward pass"
                 return "", cause, "", "Wrap the module inside it, or the whole step around it."
             knowledge.distributed.add(trainer)
+    return None
+
+
+def reads_encodings(knowledge: Knowledge) -> ReasonFields | None:
+    """A tokenizer's output counts by its tensors, so a call must not look at the rest of it."""
+    for code, _ in knowledge.code.values():
+        if "_encodings" in code.co_names and code.co_name not in _PASS_ENCODINGS_BY:
+            cause = f"looks into a tokenizer's encodings ({code.co_name})"
+            remedy = "Pass what the call needs of them as tensors."
+            return "", cause, knowledge.locate([code.co_name]), remedy
     return None
 
 

@@ -69,7 +69,11 @@ class State:
             walk.object(cause, Path(None, name, prefix))
         self.guards = walk.guards()
         unwatched = None if knowledge.objected else walk.objection
-        self.objection = unwatched or objections.find(knowledge, walk.trainers)
+        self.objection = (
+            unwatched
+            or objections.find(knowledge, walk.trainers)
+            or objections.reads_encodings(knowledge)
+        )
         self._paths = walk.paths
         self._scripted = bool(walk.scripts)
 

@@ -53,16 +53,23 @@ def _reach_imports(walk: Walk, prefix: str) -> None:
     names = walk.names
     # `import a.b` binds `a`.
     wide = dict.fromkeys(names.imports | {it.partition(".")[0] for it in names.imports}, False)
+    sought: set[str] = set()  # Also those that are not there yet.
     if not names.users.isdisjoint({"modules", "import_module", "__import__"}):
         wide |= dict.fromkeys(names.users, False)
         for code, scope in walk.knowledge.code.values():
             if authors.is_library(scope) or not bytecode.read(code).finds_modules:
                 continue
+            if lookup := bytecode.read(code).computed_module_lookup:
+                walk.object("finds a Python module by a computed name", Path(None, lookup, prefix))
             own = [scope.get("__name__")] if "__name__" in code.co_names else []
             computes = "" in bytecode.read(code).computed_prefixes
             for name in (it for it in (*code.co_consts, *own) if isinstance(it, str)):
                 wide[name] = computes or wide.get(name, False)
-    for name in wide.keys() & sys.modules.keys():
+                sought.add(name)
+    loaded = wide.keys() & sys.modules.keys()
+    if keys := loaded | sought:
+        walk.guard(GuardKind.DICT, sys.modules, (keys, ()), Path(None, "sys.modules", prefix))
+    for name in loaded:
         walk.reach(sys.modules.get(name), Path(None, name, prefix), wide[name])
 
 

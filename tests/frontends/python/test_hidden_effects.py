@@ -10,6 +10,7 @@ from programs import SEGMENT_CALLS, WIDTH, TwoBlocks, Watched, batches, compare,
 from torch import nn
 
 import torch_cudagraph_ext as cg
+from torch_cudagraph_ext._C import _dry_run
 
 
 def tagged(tensor):
@@ -142,3 +143,17 @@ def test_a_tokenizers_output_counts_by_its_tensors_and_still_says_that_it_is_fas
     watched = Watched(lambda batch: batch.is_fast, one)
     assert (watched.objection, watched.result) == ("", True)
     assert watched.watch.difference(watched.callee, (other,)) is None
+
+
+@pytest.mark.parametrize(
+    "read", [lambda it: it.word_ids(), lambda it: it.tokens(), lambda it: it.encodings[0].offsets]
+)
+def test_a_call_that_looks_into_a_tokenizers_encodings_is_objected_to(read):
+    from tokenizers import Encoding
+    from transformers import BatchEncoding
+
+    batch = BatchEncoding({"x": randn(4)}, [Encoding()])
+    callee = cg.graphed(lambda it, looks: read(it) if looks else it["x"] + it.x)._cg_call
+    assert _dry_run.trace(callee, (batch, False))[1] == ""
+    _dry_run.is_self_contained(callee, (batch, True))  # Like an observed call, it makes no copy.
+    assert "tokenizer's encodings" in _dry_run.trace(callee, (batch, False))[1]

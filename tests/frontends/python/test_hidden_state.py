@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import enum
 import functools
+import importlib
 import operator
 import sys
 import types
@@ -123,6 +124,28 @@ def module_by_dotted_name(patch):
     return Scaled(lambda m: sys.modules["my.flags"].gain), lambda: setattr(flags, "gain", 3.0)
 
 
+def module_that_is_replaced(patch):
+    new_module(patch, "flags")
+
+    def read(model):
+        import flags
+
+        return flags.gain
+
+    return Scaled(read), lambda: new_module(patch, "flags", "gain = 3.0")
+
+
+def module_from_get(patch):
+    model = Scaled(lambda m: sys.modules.get("flags", None).gain * len(list(m.modules())))
+    flags = new_module(patch, "flags")
+    return model, lambda: setattr(flags, "gain", 3.0)
+
+
+def module_that_appears(patch):
+    patch.delitem(sys.modules, "flags", raising=False)
+    return Scaled(lambda m: 2.0 + ("flags" in sys.modules)), lambda: new_module(patch, "flags")
+
+
 def own_module(patch):
     text = "import sys; gain = 2.0; read = lambda m: getattr(sys.modules[__name__], m.key)"
     flags = new_module(patch, "flags", text)
@@ -226,6 +249,9 @@ CASES = pytest.mark.parametrize(
         builtin,
         module_by_name,
         module_by_dotted_name,
+        module_that_is_replaced,
+        module_from_get,
+        module_that_appears,
         own_module,
         package_of_an_import,
         module_named_like_a_compiler,
@@ -264,6 +290,28 @@ def test_replays_follow_the_change(case, monkeypatch, no_grad):
             return before, [fast(x) for x in batches()]
 
     compare(program)
+
+
+@pytest.mark.parametrize(
+    "find",
+    [
+        lambda name: sys.modules[name],
+        lambda name: sys.modules.get(name),
+        lambda name: sys.modules["" + name],
+        lambda name: importlib.import_module(f"{name}"),
+    ],
+    ids=["index", "get", "sum", "import_module"],
+)
+def test_a_module_that_is_found_by_a_computed_name_is_objected_to(find, monkeypatch):
+    new_module(monkeypatch, "flags")
+    assert "by a computed name" in Watched(lambda name: find(name).gain, "flags").objection
+
+
+def test_the_import_of_another_module_is_no_change(monkeypatch, no_grad):
+    model, _ = module_that_is_replaced(monkeypatch)
+    watched = Watched(model, randn(4, WIDTH))
+    new_module(monkeypatch, "unrelated")
+    assert watched.change is None
 
 
 def test_a_large_cpu_tensor_that_is_read_through_numpy_is_objected_to():
