@@ -52,9 +52,6 @@ class GraphedFunction(Wrapper):
             raise AttributeError("__globals__")
         return self._cg_original.__globals__
 
-    def __repr__(self) -> str:
-        return f"graphed({self._cg_original!r})"
-
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A decorated function has taken its original's name, so it is pickled by that."""
         name = getattr(self, "__qualname__", "")

@@ -60,9 +60,6 @@ class GraphedModule(Wrapper):
         """Hooks are given the original, and may look it up among `named_modules()`."""
         return other is self or bool(self._cg_original == other)
 
-    def __repr__(self) -> str:
-        return f"graphed({self._cg_original!r})"
-
     def __hash__(self) -> int:
         return hash(self._cg_original)
 

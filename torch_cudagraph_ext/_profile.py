@@ -82,8 +82,8 @@ class Profile:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._origins: list[list[_Origin]] = []
-        self._runs: list[list[tuple[int, int, int]]] = []
+        self._launched: list[_Launched] = []
+        """What each of `nodes` was made from."""
         self._parts: list[range] = []
         self.nodes: list[ProfiledNode] = []
         """Those of each graph, by their start. A graph that changed its form has those of both."""
@@ -109,8 +109,7 @@ class Profile:
         for place in sorted(begins, key=begins.__getitem__):
             node = nodes[place]
             origins = [_Origin(*it) for it in node.origins]
-            self._origins.append(origins)
-            self._runs.append(node.runs)
+            self._launched.append(node)
             self.nodes.append(
                 ProfiledNode(
                     graph,
@@ -128,7 +127,8 @@ class Profile:
 
     def _rows(self, by: str) -> Iterator[Row]:
         """A fused kernel's time is shared equally among the nodes that it stands for."""
-        for number, (node, origins) in enumerate(zip(self.nodes, self._origins, strict=True)):
+        for number, (node, launched) in enumerate(zip(self.nodes, self._launched, strict=True)):
+            origins = map(_Origin._make, launched.origins)
             names = [getattr(it, by) for it in ([node] if by == "kernel" else origins)] or [_HIDDEN]
             each = node.duration_us * node.runs / max(self.replays, 1) / len(names)
             for name in names:
@@ -169,11 +169,11 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes every run of every node, in the JSON format that Perfetto and Chrome open."""
-        first = min((start for runs in self._runs for _, start, _ in runs), default=0)
+        first = min((start for it in self._launched for _, start, _ in it.runs), default=0)
         bars = [
             timeline.Bar(node, (start - first) / 1e3, (end - start) / 1e3)
-            for node, runs in zip(self.nodes, self._runs, strict=True)
-            for _, start, end in runs
+            for node, launched in zip(self.nodes, self._launched, strict=True)
+            for _, start, end in launched.runs
         ]
         text = json.dumps(timeline.trace(self._name, bars))
         Path(path).expanduser().write_text(text, encoding="utf-8")

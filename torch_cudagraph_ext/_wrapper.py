@@ -88,6 +88,9 @@ class Wrapper(Proxy):
     _cg_engine: _C.Wrapper
     _cg_options: Options
 
+    def __repr__(self) -> str:
+        return f"graphed({self._cg_original!r})"
+
 
 @functools.singledispatch
 def wrap(target: object, options: Options) -> Any:
