@@ -9,6 +9,9 @@ import sys
 from collections.abc import Iterator
 from types import CodeType
 
+FIND_MODULES = frozenset({"modules", "import_module", "__import__"})
+"""The names by which code gets at a Python module, given that module's name."""
+
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr"})
 _LOOKUPS = frozenset({"__getattribute__", "__getattr__"})
 _FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{} ]*})")
@@ -16,7 +19,7 @@ _PUSHES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_I
 _REPLACES = ("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")
 _LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
 _LOADS_A_NAME = (*_LOADS_BY_NAME, "LOAD_METHOD", "LOAD_FAST")
-_FIND_MODULES = ("modules", "import_module", "__import__")
+_USES_A_KEY = ("BINARY_SUBSCR", "CALL", "PRECALL")
 _USES_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 _LOADS_AND_STORES = (("LOAD_ATTR", "STORE_ATTR"), ("LOAD_GLOBAL", "STORE_GLOBAL"))
 _SHOW_OR_COMPARE = frozenset({"str", "repr", "format", "index", "count", "eq", "ne"})
@@ -177,18 +180,10 @@ class Text:
 
     @functools.cached_property
     def computed_module_lookup(self) -> str | None:
-        """What it finds a module with, if the name is neither a literal nor its own `__name__`."""
+        """If it `finds_modules`: with what, where the name is no literal and not its `__name__`."""
         steps = [it for it in self._instructions if it.opname != "PUSH_NULL"]
-        for at, step in enumerate(steps if self.finds_modules else ()):
-            if not (step.opname.startswith(_LOADS_A_NAME) and step.argval in _FIND_MODULES):
-                continue
-            if (
-                step.argval == "modules"
-                and _loads_attribute(step)
-                and steps[at - 1].argval != "sys"
-            ):
-                continue
-            if not _gives_known_key(*steps[at + 1 + (steps[at + 1].argval == "get") :][:2]):
+        for at, step in enumerate(steps):
+            if _loads_module_finder(steps, at) and not _has_known_key(steps, at):
                 return str(step.argval)
         return None
 
@@ -246,17 +241,24 @@ def _calls(step: dis.Instruction) -> bool:
     return marked or step.opname == "LOAD_METHOD"
 
 
-def _gives_known_key(key: dis.Instruction, use: dis.Instruction | None = None) -> bool:
-    """For the instructions after `sys.modules`, its `get`, or a function that imports."""
+def _loads_module_finder(steps: list[dis.Instruction], at: int) -> bool:
+    """As an attribute, `modules` is one only of `sys`: a model has its own."""
+    step = steps[at]
+    if not (step.opname.startswith(_LOADS_A_NAME) and step.argval in FIND_MODULES):
+        return False
+    return step.argval != "modules" or not _loads_attribute(step) or steps[at - 1].argval == "sys"
+
+
+def _has_known_key(steps: list[dis.Instruction], at: int) -> bool:
+    """For the `sys.modules`, with or without `get`, or the function that imports, loaded here."""
+    at += 2 if steps[at + 1].argval == "get" else 1
+    key = steps[at]
     if key.opname == "CONTAINS_OP":  # It finds no module.
         return True
-    is_known = key.opname == "LOAD_CONST" or (key.opname, key.argval) == ("LOAD_GLOBAL", "__name__")
-    if not is_known or use is None:
+    if key.opname != "LOAD_CONST" and (key.opname, key.argval) != ("LOAD_GLOBAL", "__name__"):
         return False
-    return use.opname.startswith(("BINARY_SUBSCR", "CALL", "PRECALL")) or use.argrepr in (
-        "[]",
-        "None",
-    )
+    use = steps[at + 1]
+    return use.opname.startswith(_USES_A_KEY) or use.argrepr in ("[]", "None")
 
 
 def _is_argument(steps: list[dis.Instruction], at: int) -> bool:

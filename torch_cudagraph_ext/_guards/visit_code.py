@@ -54,15 +54,15 @@ def _reach_imports(walk: Walk, prefix: str) -> None:
     # `import a.b` binds `a`.
     wide = dict.fromkeys(names.imports | {it.partition(".")[0] for it in names.imports}, False)
     sought: set[str] = set()  # Also those that are not there yet.
-    if not names.users.isdisjoint({"modules", "import_module", "__import__"}):
+    if not names.users.isdisjoint(bytecode.FIND_MODULES):
         wide |= dict.fromkeys(names.users, False)
         for code, scope in walk.knowledge.code.values():
-            if authors.is_library(scope) or not bytecode.read(code).finds_modules:
+            if authors.is_library(scope) or not (text := bytecode.read(code)).finds_modules:
                 continue
-            if lookup := bytecode.read(code).computed_module_lookup:
+            if lookup := text.computed_module_lookup:
                 walk.object("finds a Python module by a computed name", Path(None, lookup, prefix))
             own = [scope.get("__name__")] if "__name__" in code.co_names else []
-            computes = "" in bytecode.read(code).computed_prefixes
+            computes = "" in text.computed_prefixes
             for name in (it for it in (*code.co_consts, *own) if isinstance(it, str)):
                 wide[name] = computes or wide.get(name, False)
                 sought.add(name)
