@@ -299,10 +299,10 @@ void LiveCall::set_result(const ResultShape& shape, at::TensorList tensors) {
     result = owned(THPVariable_Wrap(tensors[0]));
     return;
   }
-  if (std::ranges::count(outline.items, Outline::Kind::Given, &Outline::Item::kind) > 0) {
-    argument_containers();
-  }
-  const py::tuple values = outline.build(tensors, objects, nullptr, &containers_);
+  const bool has_given =
+      std::ranges::count(outline.items, Outline::Kind::Given, &Outline::Item::kind) > 0;
+  const py::tuple values =
+      outline.build(tensors, objects, nullptr, has_given ? &argument_containers() : nullptr);
   result = values[0];
   if (values.size() > 1) store(values[1]);
 }

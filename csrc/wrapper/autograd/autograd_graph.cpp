@@ -10,16 +10,16 @@ namespace cudagraph_ext::detail {
 namespace autograd = torch::autograd;
 using autograd::Node;
 
-// The node of a change to a view holds the operator's own, which must keep the same edges.
 bool leads_to(const at::Tensor& tensor, const std::unordered_set<uint64_t>& spent) {
   bool found = false;
-  walk({torch::autograd::impl::gradient_edge(tensor)}, [&](const torch::autograd::Node& node) {
+  walk({autograd::impl::gradient_edge(tensor)}, [&](const Node& node) {
     found |= spent.contains(node.sequence_nr());
     return !found;
   });
   return found;
 }
 
+// The node of a change to a view holds the operator's own, which must keep the same edges.
 void redirect(Node& node, size_t edge, const autograd::Edge& to) {
   node.next_edges()[edge] = to;
   auto* slices = dynamic_cast<autograd::CopySlices*>(&node);
