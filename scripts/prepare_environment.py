@@ -75,10 +75,11 @@ def create_environment(inherit: bool) -> None:
     paths = f"# Made by {sys.executable}\n{ROOT}\n{paths}"
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(VENV)}))
     record = packages / "torch_cudagraph_ext_checkout.pth"
-    if PYTHON.exists() and not record.exists():
+    ours = any(VENV.glob(f"lib/*/site-packages/{record.name}"))  # Of any version of Python.
+    if PYTHON.exists() and not ours:
         print(f"Using the existing {VENV}.")
-    elif not PYTHON.exists() or record.read_text() != paths:
-        venv.create(VENV, clear=record.exists(), symlinks=True)
+    elif not (PYTHON.exists() and record.exists()) or record.read_text() != paths:
+        venv.create(VENV, clear=ours, symlinks=True)
         record.write_text(paths)
     if not output_of(PYTHON, "-m", "pip", "--version"):
         if subprocess.run([PYTHON, "-m", "ensurepip"], stdout=subprocess.DEVNULL).returncode:
