@@ -39,6 +39,7 @@ class Executable {
   [[nodiscard]] uint64_t flags() const;
 
   [[nodiscard]] const Lowered& lowered() const { return *latest_; }
+  [[nodiscard]] const Lowered& instantiated() const { return *first_; }
   [[nodiscard]] cudaGraphExec_t raw(size_t stage) const { return execs_[stage].get(); }
 
  private:

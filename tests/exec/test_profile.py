@@ -222,6 +222,20 @@ def test_a_graph_by_hand_is_profiled_without_its_disabled_nodes():
     assert {it.op for it in profile.nodes} == {"", "aten::cumsum_"} and profile.replays == 1
 
 
+@pytest.mark.gpu
+def test_a_graph_that_was_updated_in_place_is_profiled_by_its_new_names():
+    total, graph = randn(4), cg.Graph()
+    for name in ("old", "new"):
+        with graph.capture(), cg.region(name):
+            total.add_(len(name)).cumsum_(0)
+        graph.replay()
+    with cg.profile(graph) as profile:
+        graph.replay()
+    assert graph.statistics().update_count == 1
+    found = [(it.op, it.region) for it in profile.nodes if it.op]
+    assert found == [("aten::add_", "new"), ("aten::cumsum_", "new")]
+
+
 def take_turns_with_torchs_profiler():
     fast, x = cg.graphed(Branches(0), optimize=False), randn(4, WIDTH)
     for _ in range(2):
