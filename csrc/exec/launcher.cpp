@@ -119,6 +119,12 @@ void Launcher::require_loaded() const {
 }
 
 std::shared_ptr<const Clock> Launcher::new_clock() {
+  // An executable holds its clock until its launches have ended.
+  std::erase_if(clocks_, [&](const std::shared_ptr<const Clock>& clock) {
+    if (clock.use_count() > 1 || clock.get() == last_clock_) return false;
+    counts_.total_nanoseconds += clock->read().total;
+    return true;
+  });
   return clocks_.emplace_back(std::make_shared<const Clock>(device_));
 }
 

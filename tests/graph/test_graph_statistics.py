@@ -168,3 +168,17 @@ def test_a_wrappers_graph_counts_its_replays_and_hides_its_copies(no_grad):
     assert statistics.total_execution_time_ms > 0
     assert statistics.node_count == len(graph.nodes())
     assert {node.module for node in graph.nodes()} == {"0", "1", "2"}
+
+
+def test_the_time_of_replays_stays_counted_when_their_fused_form_is_replaced():
+    total, graph, times = torch.ones(4, device="cuda"), cg.Graph(), [0.0]
+    for _ in range(5):
+        with graph.capture():
+            total.add_(1).sin_()
+        graph.optimize(fuse=True)
+        assert graph.statistics().total_execution_time_ms == pytest.approx(times[-1])
+        for _ in range(3):
+            graph.replay()
+            torch.cuda.synchronize()
+        times.append(graph.statistics().total_execution_time_ms)
+        assert times[-1] > times[-2]
