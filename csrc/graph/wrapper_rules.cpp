@@ -23,7 +23,7 @@ Table& table() {
 
 void object_if_traced(const std::string& name) {
   if (Tracer* tracer = Tracer::current()) {
-    tracer->object(because("changes the nodes of the wrapper '" + name + "'",
+    tracer->object(because("changes the nodes of the " + wrapper_called(name),
                            "Do that outside the wrapped call."));
   }
 }
@@ -103,7 +103,7 @@ void WrapperRules::require_match(std::span<const std::shared_ptr<Graph>> graphs,
                                  const Selector& selector) const {
   const auto known = history_.find(selector.key);
   if (graphs.empty() || falls_back_ || (known != history_.end() && known->second.matched)) return;
-  throw GraphError("wrapper " + in_quotes(name_) + ": cannot change an empty selection: " +
+  throw GraphError(wrapper_called(name_) + ": cannot change an empty selection: " +
                    graphs[0]->editor_->catalog()->explain_empty(selector));
 }
 
@@ -157,8 +157,7 @@ size_t WrapperRules::set_attribute(AttributeRule rule, Editor* origin) {
   object_if_traced(name_);
   if (origin != nullptr) rule.selector = origin->portable(std::move(rule.selector));
   if (rule.value.attribute() == AttributeKind::PRIORITY && origin == nullptr) {
-    check_priority("wrapper " + in_quotes(name_) + ": a priority", rule.value.int_value(),
-                   std::nullopt);
+    check_priority(wrapper_called(name_) + ": a priority", rule.value.int_value(), std::nullopt);
   }
   const DisposalPause pause;
   const std::lock_guard lock(mutex_);

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace cudagraph_ext {
@@ -26,6 +28,12 @@ struct NodeFilter {
 };
 
 namespace detail {
+
+/// The text fields by their names, in the order in which saved wrappers have them.
+inline constexpr std::array kTextFilters = {
+    std::pair{"kind", &NodeFilter::kind}, std::pair{"op", &NodeFilter::op},
+    std::pair{"module", &NodeFilter::module}, std::pair{"region", &NodeFilter::region},
+    std::pair{"kernel", &NodeFilter::kernel}};
 
 /// What a filter can see of a node. A label that the node lacks is empty.
 struct NodeLabels {

@@ -11,6 +11,9 @@ std::string printable(std::string_view text);
 /// `printable`, between single quotes.
 std::string in_quotes(std::string_view text);
 
+/// How a message about a wrapper names it.
+inline std::string wrapper_called(std::string_view name) { return "wrapper " + in_quotes(name); }
+
 /// Of an error's text: its own words, without the stack that may follow them.
 inline std::string first_line(std::string_view text) {
   return std::string(text.substr(0, text.find('\n')));

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "../ir/printable.h"
 #include "frontend.h"
 #include "report.h"
 
@@ -14,7 +15,7 @@ namespace cudagraph_ext::detail {
 class Diagnostics {
  public:
   Diagnostics(const std::string& name, bool strict)
-      : subject_("wrapper '" + name + "'"), strict_(strict) {}
+      : subject_(wrapper_called(name)), strict_(strict) {}
 
   /// Keeps a reason, and warns the first time that its cause comes up.
   void explain(Frontend& frontend, const Reason& reason);

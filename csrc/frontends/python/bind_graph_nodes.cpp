@@ -1,7 +1,7 @@
 #include <pybind11/operators.h>
 #include <pybind11/stl.h>
 
-#include <map>
+#include <algorithm>
 
 #include "../../graph/node.h"
 #include "bind_graph.h"
@@ -193,15 +193,12 @@ NodeFilter to_filter(py::handle filters) {
         Py_TYPE(filters.ptr())->tp_name);
   }
   NodeFilter filter;
-  const std::map<std::string, std::optional<std::string>*> texts = {{"kind", &filter.kind},
-                                                                    {"op", &filter.op},
-                                                                    {"module", &filter.module},
-                                                                    {"region", &filter.region},
-                                                                    {"kernel", &filter.kernel}};
   for (const py::handle key : filters) {
     const std::string name = py::str(key);
     const py::object value = filters[key];
-    if (name != "index" && !texts.contains(name)) {
+    const auto* text =
+        std::ranges::find_if(kTextFilters, [&](const auto& it) { return name == it.first; });
+    if (name != "index" && text == kTextFilters.end()) {
       throw py::type_error("there is no filter " + std::string(py::repr(key)) +
                            "; the filters are kind, op, module, region, kernel and index");
     }
@@ -212,7 +209,7 @@ NodeFilter to_filter(py::handle filters) {
       if (PyErr_Occurred() != nullptr) throw py::error_already_set();
     } else {
       if (!py::isinstance<py::str>(value)) refuse_value(name, "a str", value);
-      *texts.at(name) = std::string(py::str(value));
+      filter.*text->second = std::string(py::str(value));
     }
   }
   return filter;

@@ -23,10 +23,6 @@ namespace {
 constexpr int64_t kFormatVersion = 3;
 
 constexpr std::array kWordKeys = {"x", "y", "z"};
-constexpr std::array kTextFilters = {
-    std::pair{"kind", &NodeFilter::kind}, std::pair{"op", &NodeFilter::op},
-    std::pair{"module", &NodeFilter::module}, std::pair{"region", &NodeFilter::region},
-    std::pair{"kernel", &NodeFilter::kernel}};
 
 /// Takes fields off the front of a list. Throws `std::invalid_argument`.
 class Reader {

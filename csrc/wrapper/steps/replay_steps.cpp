@@ -19,7 +19,7 @@ namespace cudagraph_ext::detail {
 namespace {
 
 GraphError broken(const Call& call, const std::string& cause) {
-  return GraphError("wrapper " + in_quotes(call.rules->name()) + ": a function under cg.eager, " +
+  return GraphError(wrapper_called(call.rules->name()) + ": a function under cg.eager, " +
                     "or an optimizer's step, has " + cause + ". The call has ended there.");
 }
 

@@ -11,11 +11,10 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-std::string subject(const WrapperRules& rules) { return "wrapper " + in_quotes(rules.name()); }
-
 [[noreturn]] void refuse(const WrapperRules& rules, const Toggle& toggle) {
-  throw GraphError(subject(rules) + ": this call has no graph, and only a graph can follow the " +
-                   "toggle on " + printable(toggle.selector->str()) +
+  throw GraphError(wrapper_called(rules.name()) +
+                   ": this call has no graph, and only a graph can follow the " + "toggle on " +
+                   printable(toggle.selector->str()) +
                    ". Enable those nodes until the call has been captured, or select whole " +
                    "forward operators by op, module or region.");
 }
@@ -29,7 +28,7 @@ struct InModule : Monitor {
 void note_completion(Call& call, const Skipper& skipper) {
   for (const Toggle& toggle : *call.toggles) {
     if (call.rules->prove(toggle, skipper.has_matched(toggle)) && !toggle.enabled) {
-      call.frontend.warn(subject(*call.rules) + " has disabled " +
+      call.frontend.warn(wrapper_called(call.rules->name()) + " has disabled " +
                          printable(toggle.selector->str()) +
                          ", and nothing in its calls matches that so far.");
     }
@@ -63,7 +62,7 @@ void run_eagerly(Call& call, c10::function_ref<void()> work, EffectMonitor* moni
   // On its way out an error may have changed its class, or been swallowed.
   if (outermost && !shared.failure.empty()) {
     if (shared.undo) shared.undo->restore();
-    throw GraphError(subject(*call.rules) + ": " + printable(shared.failure));
+    throw GraphError(wrapper_called(call.rules->name()) + ": " + printable(shared.failure));
   }
   if (is_segment) {
     for (const Toggle& toggle : *call.toggles) {
