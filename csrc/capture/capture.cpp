@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "../driver/addresses.h"
 #include "../driver/handle.h"
 #include "../driver/kernel.h"
 #include "../trace/tracing.h"

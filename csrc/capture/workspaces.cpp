@@ -4,6 +4,7 @@
 
 #include "../compat/blas.h"
 #include "../compat/tensors.h"
+#include "../driver/addresses.h"
 #include "../driver/edges.h"
 #include "../driver/kernel.h"
 

@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "../driver/kernel.h"
+#include "../driver/addresses.h"
 #include "../trace/tracer.h"
 
 namespace cudagraph_ext::detail {

@@ -4,10 +4,8 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 // These go through the driver, because the runtime knows only the kernels that it registered
@@ -41,20 +39,6 @@ struct Kernel {
 /// With no edges. Each argument is in the first bytes of a word.
 [[nodiscard]] cudaGraphNode_t add_kernel_node(cudaGraph_t graph, const Kernel& kernel,
                                               std::span<uint64_t> arguments);
-
-/// By kernel, as they are slow to ask for. Keep them no longer than a graph that has those kernels.
-using ParameterSizes = std::unordered_map<const void*, std::vector<size_t>>;
-
-/// Every word that a node could take for a device address: a copy's or a fill's ends, or all that a
-/// kernel's parameters hold, stale and meaningless ones too. Nothing if they cannot be read.
-[[nodiscard]] std::optional<std::vector<uintptr_t>> addresses_in(cudaGraphNode_t node,
-                                                                 ParameterSizes* known = nullptr);
-
-/// Those of them that are whole parameters, and so not padding or a field that is out of use.
-[[nodiscard]] std::vector<uintptr_t> pointers_in(cudaGraphNode_t node);
-
-/// Unregistered for anything that no kernel could use.
-[[nodiscard]] cudaMemoryType memory_type(const void* pointer);
 
 /// Whether an executable can disable such a node.
 [[nodiscard]] inline bool is_switchable(cudaGraphNodeType type) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "../capture/recording.h"
+#include "../driver/addresses.h"
 #include "../driver/devices.h"
 #include "../driver/error.h"
 

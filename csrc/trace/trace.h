@@ -19,6 +19,8 @@
 
 namespace cudagraph_ext::detail {
 
+struct OperatorFacts;
+
 /// The module that was running when autograd reached each sequence number.
 using ModulesBySequence = std::map<uint64_t, std::string>;
 
@@ -56,7 +58,8 @@ struct Trace {
   bool foreign = false;   ///< It ran an extension's code, which may launch on any stream.
   bool launched = false;  ///< It launched a kernel outside any operator.
   bool drew = false;      ///< It ran an operator that may draw random numbers.
-  std::vector<at::Generator> generators;  ///< Those that operators were given.
+  std::vector<at::Generator> generators;         ///< Those that operators were given.
+  std::unordered_set<const void*> foreign_code;  ///< In the libraries of extensions' functions.
   /// The relative rounding of its coarsest arithmetic on the GPU, if that is worse than a float's.
   double rounding = 0;
   std::unordered_set<c10::Stream> streams;  ///< Those that it recorded or awaited an event on.
@@ -69,6 +72,7 @@ struct Trace {
 
   // Only in a capture.
   Births births;
+  std::unordered_set<const OperatorFacts*> dispatched;  ///< Inner operators too.
   std::vector<KernelPointer> pointers;
   std::optional<WeightCasts> casts;  ///< With `CastMode::Private`.
 };

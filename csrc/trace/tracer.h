@@ -129,7 +129,8 @@ class Tracer : public c10::DebugInfoBase {
 
   /// Bracket a native function that launches kernels. An extension's has its name in `foreign`:
   /// it may do anything, and is trusted only if it adds to the capture.
-  [[nodiscard]] uint32_t begin_launch(bool foreign);
+  /// `code` is an address in its library, if that may keep settings.
+  [[nodiscard]] uint32_t begin_launch(bool foreign, const void* code);
   void end_launch(uint32_t first_node, const std::string& foreign);
   /// The call has taken the address of a plain tensor.
   void note_address(const at::Tensor& tensor);

@@ -48,6 +48,7 @@ void Tracer::note_libraries(const OperatorFacts& facts,
   }
   if (facts.transforms) trace_.fft_plans += arguments[1].toListRef().size();
   trace_.foreign |= facts.foreign;
+  if (captures()) trace_.dispatched.insert(&facts);
   trace_.drew |= facts.draws && facts.understood;
   const at::Generator generator = generator_of(facts, arguments);
   if (generator.defined() && std::ranges::count(trace_.generators, generator) == 0) {

@@ -11,12 +11,13 @@ Reason idle_reason(const std::string& name) {
                  "Have it launch on torch's current stream, or call it outside the wrapped call.");
 }
 
-uint32_t Tracer::begin_launch(bool foreign) {
+uint32_t Tracer::begin_launch(bool foreign, const void* code) {
   const auto count = probe_ == nullptr ? std::nullopt : probe_->node_count();
   if (count && Context::open == nullptr) claim_nodes(*count);
   ++open_launches_;
   const std::lock_guard lock(mutex_);
   trace_.foreign |= foreign;
+  if (foreign && code != nullptr) trace_.foreign_code.insert(code);
   trace_.launched = true;
   return count.value_or(0);
 }

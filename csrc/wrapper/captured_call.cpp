@@ -65,7 +65,7 @@ bool CapturedCall::entangled(at::TensorList tensors) const {
 
 bool CapturedCall::alive() const {
   return launcher->loaded() && !recording().pool->retired() && recording().outside.holds() &&
-         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses());
+         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses()) && native_state.holds();
 }
 
 Match CapturedCall::check(at::TensorList tensors) const {

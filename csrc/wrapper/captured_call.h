@@ -8,6 +8,7 @@
 #include "../capture/recording.h"
 #include "../exec/launcher.h"
 #include "../graph/graph.h"
+#include "../trace/watched_memory.h"
 #include "autograd/gradients.h"
 #include "call.h"
 #include "inputs.h"
@@ -73,6 +74,7 @@ struct CapturedCall {
   std::vector<c10::Storage> backup_storage;
   bool rnn_dropout = false;
   std::optional<uint64_t> fft_plan_losses;  ///< As of its capture, if it uses any plan.
+  WatchedMemory native_state;  ///< Its operators' kernels, and its extensions' variables.
   /// For each wrapper inside it, whether that has disabled nodes, which this graph would run.
   std::vector<std::shared_ptr<const std::atomic<bool>>> inner_toggles;
   std::atomic<int> failures = 0;  ///< Launches in a row that have failed a check.

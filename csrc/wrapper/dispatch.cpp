@@ -272,8 +272,9 @@ void Dispatch::give_up() {
   std::optional<Reason> reason = std::exchange(entry_->changing_read, std::nullopt);
   lock.unlock();
   if (!reason) {
-    reason = differing_ ? differing_->difference()
-                        : Reason{"", "its operators, or the address of a tensor,", "", ""};
+    reason = differing_
+                 ? differing_->difference()
+                 : Reason{"", "its operators, native state, or the address of a tensor,", "", ""};
     reason->cause = "finds " + reason->cause + " changed too often to keep a graph";
     reason->remedy =
         "Keep a value that changes in a GPU tensor, and change that in place; for a "

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "../compat/extensions.h"
 #include "../graph/options.h"
 #include "../policy/sizes.h"
 #include "../trace/tracing.h"
@@ -243,6 +244,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->device = *device;
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
   seen->foreign = trace.foreign || monitor->is_native();
+  if (trace.foreign) seen->variables = extension_variables(trace.foreign_code);
   seen->holds_input = holds_input(*seen->watch, call.inputs);
   seen->recomputes = monitor->recomputes();
   seen->vetted = !monitor->found_new_code();

@@ -6,6 +6,8 @@
 
 #include "../capture/disposal.h"
 #include "../capture/fft_plans.h"
+#include "../compat/dispatch_table.h"
+#include "../driver/addresses.h"
 #include "autograd/autograd_graph.h"
 #include "recorder_state.h"
 
@@ -16,6 +18,27 @@ namespace {
 /// overlap. One of many shapes must prove more.
 int64_t launches_before_fusion(const LaunchPlan& plan) {
   return plan.is_hurried ? 0 : plan.overlap_later ? 64 : 16;
+}
+
+/// Whether a kernel outside any operator was given memory that no guard covers.
+bool uses_unknown_memory(Tracer& tracer, bool only_if_seen_launched) {
+  std::unordered_set<uintptr_t> asked;
+  return std::ranges::any_of(tracer.trace().pointers, [&](const KernelPointer& it) {
+    return (it.seen_launched || !only_if_seen_launched) && asked.insert(it.address).second &&
+           tracer.allocations().find_latest(it.address).bytes() == 0 &&
+           tracer.allocations().find_latest(it.address - 1).bytes() == 0 &&
+           !tracer.footprint().covers(it.address) &&
+           memory_type(pointer(it.address)) != cudaMemoryTypeUnregistered;
+  });
+}
+
+/// Whether some node may write memory that the trace does not know it to.
+bool is_opaque(const Recording& recording) {
+  size_t understood = 0;
+  for (const Instruction& record : recording.program.instructions) {
+    if (record.understood) understood += record.node_count();
+  }
+  return understood != recording.nodes.size();
 }
 
 }  // namespace
@@ -139,6 +162,9 @@ void Recorder::plan() {
   captured->steps = std::move(steps);
   captured->rnn_dropout = tracer().trace().rnn_dropout;
   if (tracer().trace().fft_plans > 0) captured->fft_plan_losses = fft_plan_losses();
+  for (const OperatorFacts* facts : tracer().trace().dispatched) {
+    captured->native_state.add(kernel_entries({facts->name, facts->overload}));
+  }
   captured->inner_toggles = tracer().trace().inner_toggles;
   out_.captured = std::move(captured);
 }

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "../driver/kernel.h"
+#include "../compat/norms.h"
+#include "../driver/error.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -16,11 +17,6 @@ constexpr int kReruns = 3;
 constexpr double kGrossShare = 0.02;
 constexpr double kGrossMultiple = 4;
 
-at::Tensor as_numbers(const at::Tensor& tensor) {
-  return tensor.to(at::kCUDA, tensor.is_complex() ? at::kComplexFloat : at::kFloat)
-      .nan_to_num(0, 0, 0);
-}
-
 /// A kernel that ignores torch's stream is on one of these.
 void wait_for_strays() {
   for (cudaStream_t stream : {cudaStreamLegacy, cudaStreamPerThread}) {
@@ -30,16 +26,9 @@ void wait_for_strays() {
 
 }  // namespace
 
-double norm_of(const at::Tensor& tensor) {
-  return as_numbers(tensor).abs().norm(2, at::kDouble).item<double>();
-}
-
-double distance(const at::Tensor& one, const at::Tensor& other) {
-  return norm_of(as_numbers(one).sub(as_numbers(other)));
-}
-
 Trial::Trial(Call& call, const Observation& seen, const Births& more)
     : call_(call), seen_(seen), rollback_(call.inputs, seen, more) {
+  variables_.add(seen.variables);
   // A stray kernel would not wait for those copies.
   c10::cuda::getCurrentCUDAStream(seen.device).synchronize();
 }
@@ -103,31 +92,13 @@ bool Trial::passes(CapturedCall& captured) {
   } catch (const CheckFailed&) {  // No outcome agrees with an empty one.
   }
   const Tensors eager = eager_outcome();
+  captured.native_state.add_unchanged(variables_);
   if (agree(replayed, eager)) return true;
   for (int i = 0; i < kReruns; ++i) {
     const Tensors again = eager_outcome();
     if (!agree(again, eager)) return agree(replayed, eager, &again);
   }
   return false;
-}
-
-bool uses_unknown_memory(Tracer& tracer, bool only_if_seen_launched) {
-  std::unordered_set<uintptr_t> asked;
-  return std::ranges::any_of(tracer.trace().pointers, [&](const KernelPointer& it) {
-    return (it.seen_launched || !only_if_seen_launched) && asked.insert(it.address).second &&
-           tracer.allocations().find_latest(it.address).bytes() == 0 &&
-           tracer.allocations().find_latest(it.address - 1).bytes() == 0 &&
-           !tracer.footprint().covers(it.address) &&
-           memory_type(pointer(it.address)) != cudaMemoryTypeUnregistered;
-  });
-}
-
-bool is_opaque(const Recording& recording) {
-  size_t understood = 0;
-  for (const Instruction& record : recording.program.instructions) {
-    if (record.understood) understood += record.node_count();
-  }
-  return understood != recording.nodes.size();
 }
 
 }  // namespace cudagraph_ext::detail

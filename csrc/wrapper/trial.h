@@ -18,6 +18,7 @@ class Trial {
   /// Puts back all that the call can have changed.
   void undo();
   /// Replays the captured call, and then makes the call eagerly. It is left with eager's result.
+  /// The graph gets a guard on those variables of the extensions that the calls have not changed.
   [[nodiscard]] bool passes(CapturedCall& captured);
 
   Scratch scratch;
@@ -31,17 +32,7 @@ class Trial {
   Call& call_;
   const Observation& seen_;
   Rollback rollback_;
+  WatchedMemory variables_;
 };
-
-/// The Euclidean norm of a tensor of any dtype, and that of the difference of two. Only finite
-/// values count.
-double norm_of(const at::Tensor& tensor);
-double distance(const at::Tensor& one, const at::Tensor& other);
-
-/// Whether a kernel outside any operator was given memory that no guard covers.
-bool uses_unknown_memory(Tracer& tracer, bool only_if_seen_launched);
-
-/// Whether some node may write memory that the trace does not know it to.
-bool is_opaque(const Recording& recording);
 
 }  // namespace cudagraph_ext::detail

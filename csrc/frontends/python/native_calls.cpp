@@ -176,25 +176,25 @@ std::string NativeCall::name() const {
 }
 
 NativeRole NativeCall::role(std::string_view name) const {
-  if (const auto listed = listed_role(name)) return *listed;
-  if (PyType_Check(callable)) return NativeRole::Unknown;
+  const auto listed = listed_role(name);
+  return listed ? *listed : role_of_code_at(code());
+}
+
+const void* NativeCall::code() const {
+  if (PyType_Check(callable)) return nullptr;
   const auto address = [](auto* function) { return reinterpret_cast<const void*>(function); };
-  if (PyCFunction_Check(callable))
-    return role_of_code_at(address(PyCFunction_GET_FUNCTION(callable)));
+  if (PyCFunction_Check(callable)) return address(PyCFunction_GET_FUNCTION(callable));
   if (Py_TYPE(callable) == &PyWrapperDescr_Type) {
-    return role_of_code_at(reinterpret_cast<PyWrapperDescrObject*>(callable)->d_wrapped);
+    return reinterpret_cast<PyWrapperDescrObject*>(callable)->d_wrapped;
   }
   if (is_descriptor(callable)) {
-    return role_of_code_at(
-        address(reinterpret_cast<PyMethodDescrObject*>(callable)->d_method->ml_meth));
+    return address(reinterpret_cast<PyMethodDescrObject*>(callable)->d_method->ml_meth);
   }
-  if (!is_function_object(callable)) return role_of_code_at(key);
+  if (!is_function_object(callable)) return key;
   // Such a function's type may be another module's, so it goes by its own module's file.
   const std::string module_name = text_attribute(callable, "__module__");
   PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), module_name.c_str());
-  const PyModuleDef* definition =
-      module != nullptr && PyModule_Check(module) ? PyModule_GetDef(module) : nullptr;
-  return role_of_code_at(definition);
+  return module != nullptr && PyModule_Check(module) ? PyModule_GetDef(module) : nullptr;
 }
 
 Reason objection_to(NativeRole role, const std::string& name) {

@@ -53,6 +53,8 @@ struct NativeCall {
   /// "time.monotonic", "collections.deque.append"
   [[nodiscard]] std::string name() const;
   [[nodiscard]] NativeRole role(std::string_view name) const;
+  /// An address in the library that holds its code. Null for a class.
+  [[nodiscard]] const void* code() const;
 };
 
 /// The dotted name of a class's first native base; "builtins.object" for a plain Python class.

@@ -8,11 +8,12 @@
 #include <algorithm>
 #include <set>
 
+#include "../../compat/norms.h"
 #include "../../ir/words.h"
 #include "../autograd/autograd_graph.h"
 #include "../autograd/tape.h"
+#include "../rollback.h"
 #include "../toggles/skipping.h"
-#include "../trial.h"
 
 namespace cudagraph_ext::detail {
 namespace {
