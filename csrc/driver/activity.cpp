@@ -1,14 +1,21 @@
 #include "activity.h"
 
+#include <dirent.h>
+#include <unistd.h>
+
 #include <array>
 #include <chrono>
 #include <cstring>
+#include <fstream>
+#include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "error.h"
 #include "library.h"
+#include "task.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -94,8 +101,7 @@ void take_buffer_back(void*, uint32_t, uint8_t* buffer, size_t, size_t used) {
   delete[] buffer;
 }
 
-// An attached CUPTI slows every launch. Beside other threads, it is safest to detach as a call of
-// CUDA's returns, but only one client can be told of those.
+// It is safest to detach as a call of CUDA's returns, but only one client can be told of those.
 void detach_cupti() {
   constexpr uint32_t kRuntimeCalls = 2;
   static constexpr uint32_t kReturning = 1;
@@ -111,6 +117,20 @@ void detach_cupti() {
     cudaGetDevice(&device);
   }
   if (std::exchange(is_due, false)) cupti().detach();
+}
+
+bool do_other_threads_sleep() {
+  const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir("/proc/self/task"), closedir);
+  if (!threads) return false;
+  const std::string own = std::to_string(gettid());
+  while (const dirent* thread = readdir(threads.get())) {
+    if (thread->d_name[0] == '.' || thread->d_name == own) continue;
+    std::string status;
+    std::getline(std::ifstream(std::string("/proc/self/task/") + thread->d_name + "/stat"), status);
+    // The state follows the thread's name. One that has just ended has no line.
+    if (!status.empty() && status.compare(status.rfind(')'), 3, ") S") != 0) return false;
+  }
+  return true;
 }
 
 uint64_t nanoseconds_now() {
@@ -130,9 +150,19 @@ std::vector<Activity> stop_activities() {
   constexpr uint32_t kAlsoUnfinished = 1;
   for (const RecordLayout& layout : kRecordLayouts) cupti().disable(layout.kind);
   check_cupti(cupti().flush(kAlsoUnfinished));
-  detach_cupti();
   const std::lock_guard lock(cupti().mutex);
   return std::exchange(cupti().activities, {});
+}
+
+void detach_if_quiet() {
+  constexpr int kMostLooks = 50;
+  constexpr int kQuietLooks = 2;
+  const std::unique_lock paused = Task::pause_all();
+  for (int looks = 0, quiet = 0; looks < kMostLooks; ++looks) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    quiet = do_other_threads_sleep() ? quiet + 1 : 0;
+    if (quiet == kQuietLooks) return detach_cupti();
+  }
 }
 
 uint32_t activity_id(cudaGraphExec_t executable) {

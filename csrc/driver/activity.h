@@ -22,6 +22,9 @@ struct Activity {
 void start_activities();
 /// Wait for the GPU first.
 std::vector<Activity> stop_activities();
+/// An attached CUPTI slows every launch, but detaching it crashes a thread that is inside CUDA. So
+/// it stays unless all other threads soon sleep. Hold the GIL, which keeps Python's asleep.
+void detach_if_quiet();
 
 /// What activities call them.
 uint32_t activity_id(cudaGraphExec_t executable);

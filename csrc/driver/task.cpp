@@ -56,6 +56,15 @@ class Workers {
     changed_.wait(lock, [&] { return !is_pending(task); });
   }
 
+  std::unique_lock<std::mutex> pause() {
+    std::unique_lock lock(mutex_);
+    ++pauses_;
+    changed_.wait(lock, [&] { return running_.empty(); });
+    --pauses_;
+    changed_.notify_all();
+    return lock;
+  }
+
  private:
   struct Crew {
     unsigned most_threads = 1;
@@ -68,16 +77,6 @@ class Workers {
   [[nodiscard]] bool is_pending(const Task& task) {
     const auto has = [&](const auto& list) { return std::ranges::find(list, &task) != list.end(); };
     return has(running_) || has(crew_of(task).queue);
-  }
-
-  /// No task runs while the result is held.
-  std::unique_lock<std::mutex> pause() {
-    std::unique_lock lock(mutex_);
-    ++pauses_;
-    changed_.wait(lock, [&] { return running_.empty(); });
-    --pauses_;
-    changed_.notify_all();
-    return lock;
   }
 
   void run(Crew& crew) {
@@ -125,5 +124,6 @@ Task::Task(std::function<void()> work, Queue queue) : work_(std::move(work)), qu
 Task::~Task() { Workers::instance()->wait(*this, true); }
 bool Task::done() const { return Workers::instance()->is_done(*this); }
 void Task::wait() { Workers::instance()->wait(*this, false); }
+std::unique_lock<std::mutex> Task::pause_all() { return Workers::instance()->pause(); }
 
 }  // namespace cudagraph_ext::detail

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <mutex>
 
 namespace cudagraph_ext::detail {
 
@@ -22,6 +23,9 @@ class Task {
   [[nodiscard]] bool done() const;
   /// Moves it to the head of the queue, and waits.
   void wait();
+
+  /// Waits for the tasks that are running. None runs while the result is held.
+  [[nodiscard]] static std::unique_lock<std::mutex> pause_all();
 
  private:
   friend class Workers;

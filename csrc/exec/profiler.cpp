@@ -90,4 +90,9 @@ std::vector<Profiler::Part> Profiler::stop() {
   return std::move(taken.parts);
 }
 
+void Profiler::detach() {
+  const std::lock_guard lock(notes_mutex);
+  if (watched_ == nullptr) detach_if_quiet();
+}
+
 }  // namespace cudagraph_ext::detail

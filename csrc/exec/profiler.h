@@ -44,6 +44,8 @@ class Profiler {
   static void start(const void* owner);
   /// Wait for the GPU first. Parts are in the order of their first launches.
   static std::vector<Part> stop();
+  /// After that, as `detach_if_quiet` says.
+  static void detach();
 
   [[nodiscard]] static bool watches(const void* owner) {
     return watched_.load(std::memory_order_relaxed) == owner;

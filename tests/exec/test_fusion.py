@@ -152,7 +152,7 @@ def test_calls_alone_lead_to_the_fused_form_of_every_shape():
 
 @torch.no_grad()
 def test_threads_get_eagers_bits_while_the_form_changes():
-    model = nn.Sequential(mlp(), nn.SiLU(), nn.LayerNorm(WIDTH), nn.GELU())
+    model = nn.Sequential(mlp(), nn.SiLU(), nn.LayerNorm(WIDTH), nn.GELU()).cuda()
     fast, wrong, deadline = cg.graphed(model), [], time.monotonic() + TIMEOUT
 
     @torch.no_grad()

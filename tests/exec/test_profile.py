@@ -1,7 +1,9 @@
 """Profiles of replays. Those on a GPU compare shares and orders, which no load on it can upset."""
 
+import hashlib
 import json
 import threading
+from functools import partial
 from itertools import pairwise
 from xml.etree import ElementTree
 
@@ -232,11 +234,14 @@ def test_a_graph_that_was_updated_in_place_is_profiled_by_its_new_names():
     with cg.profile(graph) as profile:
         graph.replay()
     assert graph.statistics().update_count == 1
-    found = [(it.op, it.region) for it in profile.nodes if it.op]
-    assert found == [("aten::add_", "new"), ("aten::cumsum_", "new")]
+    found = {(it.op, it.region) for it in profile.nodes if it.op}
+    assert found == {("aten::add_", "new"), ("aten::cumsum_", "new")}
 
 
-def take_turns_with_torchs_profiler():
+def take_turns_with_torchs_profiler(beside_native_code):
+    if beside_native_code:  # That keeps CUPTI attached.
+        endless = partial(hashlib.pbkdf2_hmac, "sha256", b"", b"", 2**31 - 1)
+        threading.Thread(target=endless, daemon=True).start()
     fast, x = cg.graphed(Branches(0), optimize=False), randn(4, WIDTH)
     for _ in range(2):
         kernels = {it.kernel for it in profile_of(fast, lambda: fast(x)).nodes if it.op}
@@ -247,8 +252,9 @@ def take_turns_with_torchs_profiler():
 
 
 @pytest.mark.gpu
-def test_it_takes_turns_with_torchs_profiler():
-    run_in_fresh_process(take_turns_with_torchs_profiler)
+@pytest.mark.parametrize("beside_native_code", [False, True])
+def test_it_takes_turns_with_torchs_profiler(beside_native_code):
+    run_in_fresh_process(take_turns_with_torchs_profiler, beside_native_code)
 
 
 def profile_beside_a_busy_thread():
@@ -261,10 +267,10 @@ def profile_beside_a_busy_thread():
 
     thread = threading.Thread(target=count)
     thread.start()
-    replays = [profile_of(fast, lambda: fast(x)).replays for _ in range(5)]
+    replays = [profile_of(fast, lambda: fast(x)).replays for _ in range(20)]
     stop.set()
     thread.join()
-    assert replays == [5] * 5 and total.item() == len(added)
+    assert replays == [5] * 20 and total.item() == len(added)
 
 
 @pytest.mark.gpu

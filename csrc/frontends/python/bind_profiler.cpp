@@ -27,6 +27,7 @@ py::list stop_profiler() {
     const py::gil_scoped_release unlocked;
     parts = Profiler::stop();
   }
+  Profiler::detach();
   py::list found;
   for (const Profiler::Part& part : parts) {
     py::list nodes;
