@@ -155,10 +155,13 @@ def test_threads_get_eagers_bits_while_the_form_changes():
     model = nn.Sequential(mlp(), nn.SiLU(), nn.LayerNorm(WIDTH), nn.GELU()).cuda()
     fast, wrong, deadline = cg.graphed(model), [], time.monotonic() + TIMEOUT
 
+    def has_changed():  # Threads that race may leave a second graph, which no call then uses.
+        return any(launched(graph) < len(graph.nodes()) for graph in cg.graphs(fast))
+
     @torch.no_grad()
     def work():
         with torch.cuda.stream(torch.cuda.Stream()):
-            while not (cg.graphs(fast) and is_fused(fast)) and time.monotonic() < deadline:
+            while not has_changed() and time.monotonic() < deadline:
                 wrong.extend(x for x in batches() if not torch.equal(fast(x), model(x)))
 
     with ThreadPoolExecutor(4) as threads:
