@@ -81,6 +81,8 @@ def create_environment(inherit: bool) -> None:
     elif not (PYTHON.exists() and record.exists()) or record.read_text() != paths:
         venv.create(VENV, clear=ours, symlinks=True)
         record.write_text(paths)
+        for folder in ("build", "build/tidy"):  # CMake would keep the earlier Python's headers.
+            (ROOT / folder / "CMakeCache.txt").unlink(missing_ok=True)
     if not output_of(PYTHON, "-m", "pip", "--version"):
         if subprocess.run([PYTHON, "-m", "ensurepip"], stdout=subprocess.DEVNULL).returncode:
             sys.exit("This Python has no pip. On Debian and Ubuntu: apt-get install python3-venv.")
