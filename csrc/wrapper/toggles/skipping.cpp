@@ -13,7 +13,7 @@ namespace {
 
 [[noreturn]] void refuse(const WrapperRules& rules, const Toggle& toggle) {
   throw GraphError(wrapper_called(rules.name()) +
-                   ": this call has no graph, and only a graph can follow the " + "toggle on " +
+                   ": this call has no graph, and only a graph can follow the toggle on " +
                    printable(toggle.selector->str()) +
                    ". Enable those nodes until the call has been captured, or select whole " +
                    "forward operators by op, module or region.");
