@@ -24,11 +24,18 @@ target_compile_definitions(plain_tests PRIVATE
   RECORDED_PROGRAMS="${PROJECT_BINARY_DIR}/programs"
   CONTRIBUTORS_GUIDE="${PROJECT_SOURCE_DIR}/docs/contributing.md")
 
+# Stands for an extension with many variables.
+file(CONFIGURE OUTPUT large_library.cpp CONTENT [[
+static char variables[8 << 20];
+extern "C" const void* last_variable() { return &variables[sizeof variables - 1]; }
+]])
+add_library(large_library SHARED "${PROJECT_BINARY_DIR}/large_library.cpp")
+
 add_executable(engine_tests)
 add_folders(engine_tests tests/compat tests/trace tests/codegen tests/graph tests/wrapper/autograd
   tests/frontends/torchscript)
 link_engine(engine_tests)
-target_link_libraries(engine_tests PRIVATE ${gtest_libraries})
+target_link_libraries(engine_tests PRIVATE large_library ${gtest_libraries})
 set_property(SOURCE tests/codegen/codegen_test.cpp PROPERTY COMPILE_DEFINITIONS
              RECORDED_PROGRAMS="${PROJECT_BINARY_DIR}/programs")
 

@@ -13,9 +13,6 @@
 namespace cudagraph_ext::detail {
 namespace {
 
-/// Of one library. Comparing more would take longer than most replays.
-constexpr size_t kMostVariableBytes = size_t{1} << 20;
-
 /// Valid while `dl_iterate_phdr` shows it.
 class LoadedLibrary {
  public:
@@ -51,7 +48,6 @@ class LoadedLibrary {
       if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) == 0) continue;
       Extent part = extent(segment);
       if (sealed != nullptr && sealed->p_vaddr == segment.p_vaddr) part.begin = extent(*sealed).end;
-      part.end = std::min(part.end, part.begin + kMostVariableBytes);
       if (part.begin < part.end) found.push_back(part);
     }
     return found;

@@ -10,6 +10,8 @@
 #include "../../csrc/compat/extensions.h"
 #include "../../csrc/trace/watched_memory.h"
 
+extern "C" const void* last_variable();  // In `large_library`.
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -30,6 +32,10 @@ TEST(ExtensionVariables, AreThoseOfTheLibraryWithTheCode) {
   const void* variable = std::localeconv();
   EXPECT_TRUE(has(extension_variables({reinterpret_cast<void*>(&std::localeconv)}), variable));
   EXPECT_FALSE(has(extension_variables({}), variable));
+}
+
+TEST(ExtensionVariables, AreAllThoseOfALargeLibrary) {
+  EXPECT_TRUE(has(extension_variables({reinterpret_cast<void*>(&last_variable)}), last_variable()));
 }
 
 TEST(ExtensionVariables, AreNeitherTorchsNorTheProgramsOwn) {
