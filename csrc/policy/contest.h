@@ -17,11 +17,12 @@ class Contest {
   /// The form of the next launch. They take turns until each has had its share.
   Form next() { return launches_ < 2 * kLaunches && launches_++ % 2 == 1 ? Form::Old : Form::New; }
 
-  /// Other work on the GPU may have held up every launch so far, so a time loses only if it
-  /// repeats.
+  /// Other work on the GPU may have held up every launch so far, so a time loses early only if it
+  /// repeats, and is near enough to be the form's own.
   static bool is_decided(Timing newer, Timing older) {
+    const bool is_own = newer.repeats >= 2 && takes_at_most(kNear, newer, older);
     return newer.launches >= kLaunches && older.launches >= kLaunches &&
-           (gains(newer, older) || newer.repeats >= 2 || newer.launches >= kMostLaunches);
+           (gains(newer, older) || is_own || newer.launches >= kMostLaunches);
   }
 
   /// The new form wins one that is ended before it is decided.
@@ -30,9 +31,11 @@ class Contest {
   }
 
  private:
+  static bool takes_at_most(double share, Timing newer, Timing older) {
+    return static_cast<double>(newer.shortest) <= share * static_cast<double>(older.shortest);
+  }
   static bool gains(Timing newer, Timing older) {
-    return static_cast<double>(newer.shortest) <=
-           kWorthChanging * static_cast<double>(older.shortest);
+    return takes_at_most(kWorthChanging, newer, older);
   }
 
   static constexpr uint64_t kLaunches = 6;
@@ -40,6 +43,8 @@ class Contest {
   /// An overlapped form costs more to launch, so a new one must take at most this share of the
   /// time.
   static constexpr double kWorthChanging = 0.99;
+  /// Other processes' time slices are alike, so a time that includes them repeats too.
+  static constexpr double kNear = 1.25;
 
   uint64_t launches_ = 0;
 };

@@ -301,6 +301,8 @@ TEST(Contest, GivesBothFormsTheirLaunchesAndKeepsTheNewOnlyForAGain) {
 TEST(Contest, GoesOnWhileTheNewFormsTimeMayBeAnotherProgramsDoing) {
   EXPECT_FALSE(Contest::is_decided({20, 3000, 1}, {6, 1000}));
   EXPECT_EQ(Contest::winner({20, 3000, 1}, {6, 1000}), Contest::Form::New);
+  EXPECT_FALSE(Contest::is_decided({20, 3000, 19}, {6, 1000}));
+  EXPECT_FALSE(Contest::is_decided({20, 1100, 1}, {6, 1000}));
   EXPECT_TRUE(Contest::is_decided({21, 700, 0}, {6, 1000}));
   EXPECT_EQ(Contest::winner({256, 3000, 1}, {6, 1000}), Contest::Form::Old);
 }
