@@ -11,6 +11,7 @@ namespace cudagraph_ext {
 namespace {
 
 using detail::glob_matches;
+using detail::kTextFilters;
 using detail::NodeLabels;
 
 constexpr size_t kNowhere = std::string_view::npos;
@@ -70,7 +71,6 @@ bool module_matches(std::string_view pattern, std::string_view label) {
 }
 
 struct Field {
-  const char* name;
   std::optional<std::string> NodeFilter::*pattern;
   std::string NodeLabels::*label;
   bool (*test)(std::string_view pattern, std::string_view label);
@@ -80,16 +80,18 @@ struct Field {
     return !wanted || test(*wanted, labels.*label);
   }
   [[nodiscard]] std::string spell(std::string_view text) const {
-    return std::string(name) + "='" + std::string(text) + "'";
+    const auto is_named = [&](const auto& it) { return it.second == pattern; };
+    return std::string(std::ranges::find_if(kTextFilters, is_named)->first) + "='" +
+           std::string(text) + "'";
   }
 };
 
 constexpr std::array kFields{
-    Field{"kind", &NodeFilter::kind, &NodeLabels::kind, kind_matches},
-    Field{"op", &NodeFilter::op, &NodeLabels::op, op_matches},
-    Field{"module", &NodeFilter::module, &NodeLabels::module, module_matches},
-    Field{"region", &NodeFilter::region, &NodeLabels::region, path_matches},
-    Field{"kernel", &NodeFilter::kernel, &NodeLabels::kernel, text_matches},
+    Field{&NodeFilter::kind, &NodeLabels::kind, kind_matches},
+    Field{&NodeFilter::op, &NodeLabels::op, op_matches},
+    Field{&NodeFilter::module, &NodeLabels::module, module_matches},
+    Field{&NodeFilter::region, &NodeLabels::region, path_matches},
+    Field{&NodeFilter::kernel, &NodeLabels::kernel, text_matches},
 };
 
 /// The fewest edits that make `word` a part of `text`.
