@@ -64,10 +64,9 @@ void Profiler::note(const std::string& graph, const CapturedGraph& captured,
   const auto graph_lock = captured.lock();
   const std::vector<cudaGraphNode_t> handles = nodes_of(lowered.stages[stage].graph);
   std::map<uint32_t, uint32_t> node_of;
-  // An update in place pairs the nodes in their order, and either graph's may name them after it.
-  for (const auto& named : {handles, nodes_of(executable.instantiated().stages[stage].graph)}) {
-    for (uint32_t i = 0; i < named.size(); ++i) node_of[activity_id(named[i])] = i;
-  }
+  // An update in place pairs the nodes in their order, and CUPTI goes on naming the first ones.
+  const auto named = nodes_of(executable.instantiated().stages[stage].graph);
+  for (uint32_t i = 0; i < named.size(); ++i) node_of[activity_id(named[i])] = i;
   notes.parts.push_back(describe_part(graph, captured, lowered, lowered.stages[stage], handles));
   notes.node_of.push_back(std::move(node_of));
   notes.part_of[id] = notes.parts.size() - 1;
