@@ -28,6 +28,8 @@ target_compile_definitions(plain_tests PRIVATE
 file(CONFIGURE OUTPUT large_library.cpp CONTENT [[
 static char variables[8 << 20];
 extern "C" const void* last_variable() { return &variables[sizeof variables - 1]; }
+static thread_local int own[2] = {1, 1};
+extern "C" int* thread_local_variables() { return own; }
 ]])
 add_library(large_library SHARED "${PROJECT_BINARY_DIR}/large_library.cpp")
 

@@ -4,11 +4,15 @@
 #include <link.h>
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "../ir/words.h"
+
+/// The ELF ABI's way to a thread's variable, by its module and its offset. No header declares it.
+extern "C" void* thread_local_address(const size_t* index) __asm__("__tls_get_addr");
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -17,16 +21,19 @@ namespace {
 class LoadedLibrary {
  public:
   explicit LoadedLibrary(const dl_phdr_info& info)
-      : path_(info.dlpi_name), base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {}
+      : path_(info.dlpi_name),
+        base_(info.dlpi_addr),
+        segments_(info.dlpi_phdr, info.dlpi_phnum),
+        module_(info.dlpi_tls_modid) {}
 
   [[nodiscard]] std::string_view path() const { return path_; }
+  [[nodiscard]] bool is_program() const { return path_.empty(); }
 
   [[nodiscard]] bool may_be_extension() const {
     const std::string_view file = path_.substr(path_.rfind('/') + 1);
-    return !file.empty() &&
-           !starts_with_one_of(file, {"libtorch.", "libtorch_", "libc10", "libcudagraph_ext.",
-                                      "libcuda.", "libcudart", "libcublas", "libcudnn", "libcufft",
-                                      "libcurand", "libcusolver", "libcusparse"});
+    return !starts_with_one_of(
+        file, {"libtorch.", "libtorch_", "libc10", "libcudagraph_ext.", "libcuda.", "libcudart",
+               "libcublas", "libcudnn", "libcufft", "libcurand", "libcusolver", "libcusparse"});
   }
 
   [[nodiscard]] bool holds(const void* code) const {
@@ -41,14 +48,16 @@ class LoadedLibrary {
   }
 
   /// What is writable, less what becomes read-only once it is relocated.
-  [[nodiscard]] std::vector<Extent> variables() const {
+  [[nodiscard]] ExtensionVariables variables() const {
     const Segment* sealed = find(PT_GNU_RELRO);
-    std::vector<Extent> found;
+    ExtensionVariables found;
     for (const Segment& segment : segments_) {
+      if (segment.p_type == PT_TLS && module_ != 0)
+        found.thread_locals.push_back({module_, segment.p_memsz});
       if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) == 0) continue;
       Extent part = extent(segment);
       if (sealed != nullptr && sealed->p_vaddr == segment.p_vaddr) part.begin = extent(*sealed).end;
-      if (part.begin < part.end) found.push_back(part);
+      if (part.begin < part.end) found.shared.push_back(part);
     }
     return found;
   }
@@ -82,14 +91,23 @@ class LoadedLibrary {
   std::string_view path_;
   uintptr_t base_;
   std::span<const Segment> segments_;
+  size_t module_;
 };
 
 }  // namespace
 
-std::vector<Extent> extension_variables(const std::unordered_set<const void*>& code) {
-  std::vector<std::pair<std::string, std::vector<Extent>>> found;
+Extent ThreadLocalBlock::on_this_thread() const {
+  const std::array<size_t, 2> index{module, 0};
+  const uintptr_t begin = address(thread_local_address(index.data()));
+  return {begin, begin + bytes};
+}
+
+ExtensionVariables extension_variables(const std::unordered_set<const void*>& code) {
+  std::vector<std::pair<std::string, ExtensionVariables>> found;
   auto visit = [&](const LoadedLibrary& library) {
-    const auto is_inside = [&](const void* at) { return library.holds(at); };
+    const auto is_inside = [&](const void* at) {
+      return !library.is_program() && library.holds(at);
+    };
     if (library.may_be_extension() &&
         (std::ranges::any_of(code, is_inside) || library.registers_operators())) {
       found.emplace_back(library.path(), library.variables());
@@ -101,12 +119,13 @@ std::vector<Extent> extension_variables(const std::unordered_set<const void*>& c
         return 0;
       },
       &visit);
-  std::vector<Extent> variables;
-  for (const auto& [path, extents] : found) {
+  ExtensionVariables all;
+  for (const auto& [path, variables] : found) {
     if (dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD) == nullptr) continue;
-    variables.insert(variables.end(), extents.begin(), extents.end());
+    std::ranges::copy(variables.shared, std::back_inserter(all.shared));
+    std::ranges::copy(variables.thread_locals, std::back_inserter(all.thread_locals));
   }
-  return variables;
+  return all;
 }
 
 }  // namespace cudagraph_ext::detail

@@ -7,9 +7,23 @@
 
 namespace cudagraph_ext::detail {
 
-/// The global and static variables of the libraries that hold this code, and of those that register
-/// operators, which may be any operator's. Torch's, NVIDIA's and the program itself are left out.
-/// The libraries stay loaded from then on.
-std::vector<Extent> extension_variables(const std::unordered_set<const void*>& code);
+/// A library's thread-local variables.
+struct ThreadLocalBlock {
+  size_t module = 0;
+  size_t bytes = 0;
+
+  /// A thread that has not used them gets them now, with their first values.
+  [[nodiscard]] Extent on_this_thread() const;
+};
+
+struct ExtensionVariables {
+  std::vector<Extent> shared;  ///< Global and static ones.
+  std::vector<ThreadLocalBlock> thread_locals;
+};
+
+/// The variables of the libraries that hold this code, and of those that register operators, which
+/// may be any operator's. The program itself counts only for the latter, and torch's and NVIDIA's
+/// libraries never. The libraries stay loaded from then on.
+ExtensionVariables extension_variables(const std::unordered_set<const void*>& code);
 
 }  // namespace cudagraph_ext::detail

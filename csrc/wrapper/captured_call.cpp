@@ -63,9 +63,11 @@ bool CapturedCall::entangled(at::TensorList tensors) const {
   });
 }
 
-bool CapturedCall::alive() const {
+bool CapturedCall::alive() const { return is_intact() && extension_settings.hold(); }
+
+bool CapturedCall::is_intact() const {
   return launcher->loaded() && !recording().pool->retired() && recording().outside.holds() &&
-         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses()) && native_state.holds();
+         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses()) && kernels.holds();
 }
 
 Match CapturedCall::check(at::TensorList tensors) const {
@@ -73,7 +75,8 @@ Match CapturedCall::check(at::TensorList tensors) const {
     return Match::Gone;
   }
   const bool toggled = std::ranges::any_of(inner_toggles, [](auto& it) { return it->load(); });
-  return gradients.hold() && !entangled(tensors) && !toggled ? Match::Holds : Match::Differs;
+  if (toggled || !extension_settings.hold_on_this_thread()) return Match::Differs;
+  return gradients.hold() && !entangled(tensors) ? Match::Holds : Match::Differs;
 }
 
 Tensors CapturedCall::run(Call& call, at::TensorList tensors, std::vector<Position>* positions,

@@ -6,9 +6,10 @@
 #include <vector>
 
 #include "../capture/recording.h"
+#include "../compat/extension_settings.h"
+#include "../compat/watched_memory.h"
 #include "../exec/launcher.h"
 #include "../graph/graph.h"
-#include "../trace/watched_memory.h"
 #include "autograd/gradients.h"
 #include "call.h"
 #include "inputs.h"
@@ -74,7 +75,8 @@ struct CapturedCall {
   std::vector<c10::Storage> backup_storage;
   bool rnn_dropout = false;
   std::optional<uint64_t> fft_plan_losses;  ///< As of its capture, if it uses any plan.
-  WatchedMemory native_state;  ///< Its operators' kernels, and its extensions' variables.
+  WatchedMemory kernels;                    ///< Those that are registered for its operators.
+  ExtensionSettings extension_settings;
   /// For each wrapper inside it, whether that has disabled nodes, which this graph would run.
   std::vector<std::shared_ptr<const std::atomic<bool>>> inner_toggles;
   std::atomic<int> failures = 0;  ///< Launches in a row that have failed a check.
@@ -83,6 +85,8 @@ struct CapturedCall {
   std::shared_ptr<Watch> watch;  ///< Must still hold after each call step.
 
  private:
+  /// Whether the memory, plans and kernels that it uses are still there.
+  [[nodiscard]] bool is_intact() const;
   /// Moves versions on, and builds the outputs.
   Tensors publish(const Outputs::Storages& storages, at::TensorList tensors);
   void mark_spent(at::TensorList built) const;

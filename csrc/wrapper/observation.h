@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "../compat/extensions.h"
 #include "../policy/cache_policy.h"
 #include "../trace/tracer.h"
 #include "audit.h"
@@ -33,8 +34,8 @@ struct Findings {
   bool vetted = true;
   /// Its capture would take in other threads' calls, through side streams or the leaves' nodes.
   bool exclusive = false;
-  std::vector<WeakTensor> used;   ///< For a trial: the outside tensors that operators used.
-  std::vector<Extent> variables;  ///< And where the extensions keep their settings.
+  std::vector<WeakTensor> used;  ///< For a trial: the outside tensors that operators used.
+  ExtensionVariables variables;  ///< And where the extensions keep their settings.
 
   std::vector<Read> reads;
   std::vector<OutsideStorage> undone;  ///< What a failed check must put back.

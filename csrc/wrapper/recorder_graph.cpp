@@ -3,6 +3,8 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "../capture/disposal.h"
 #include "../capture/fft_plans.h"
@@ -13,6 +15,8 @@
 
 namespace cudagraph_ext::detail {
 namespace {
+
+constexpr std::chrono::milliseconds kAutogradsDelay(250);
 
 /// Fusion takes other threads a while, so a graph first proves to be in use, and decides on its
 /// overlap. One of many shapes must prove more.
@@ -163,7 +167,7 @@ void Recorder::plan() {
   captured->rnn_dropout = tracer().trace().rnn_dropout;
   if (tracer().trace().fft_plans > 0) captured->fft_plan_losses = fft_plan_losses();
   for (const OperatorFacts* facts : tracer().trace().dispatched) {
-    captured->native_state.add(kernel_entries({facts->name, facts->overload}));
+    captured->kernels.add(kernel_entries({facts->name, facts->overload}));
   }
   captured->inner_toggles = tracer().trace().inner_toggles;
   out_.captured = std::move(captured);
@@ -262,6 +266,12 @@ bool Recorder::leaks() {
            (loan != nullptr && !loan->is_over(settings_.pool->stream()));
   };
   if (alive()) call_.frontend.collect();
+  // Autograd's thread holds a pass's results for a moment after it has woken the caller, and needs
+  // the interpreter to let go of them.
+  const auto deadline = std::chrono::steady_clock::now() + kAutogradsDelay;
+  while (tracer().trace().ran_backward && alive() && std::chrono::steady_clock::now() < deadline) {
+    call_.frontend.unlocked([] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); });
+  }
   return alive();
 }
 

@@ -27,8 +27,7 @@ void wait_for_strays() {
 }  // namespace
 
 Trial::Trial(Call& call, const Observation& seen, const Births& more)
-    : call_(call), seen_(seen), rollback_(call.inputs, seen, more) {
-  variables_.add(seen.variables);
+    : call_(call), seen_(seen), rollback_(call.inputs, seen, more), settings_(seen.variables) {
   // A stray kernel would not wait for those copies.
   c10::cuda::getCurrentCUDAStream(seen.device).synchronize();
 }
@@ -92,7 +91,8 @@ bool Trial::passes(CapturedCall& captured) {
   } catch (const CheckFailed&) {  // No outcome agrees with an empty one.
   }
   const Tensors eager = eager_outcome();
-  captured.native_state.add_unchanged(variables_);
+  settings_.forget_changed();
+  captured.extension_settings = std::move(settings_);
   if (agree(replayed, eager)) return true;
   for (int i = 0; i < kReruns; ++i) {
     const Tensors again = eager_outcome();

@@ -18,7 +18,7 @@ class Trial {
   /// Puts back all that the call can have changed.
   void undo();
   /// Replays the captured call, and then makes the call eagerly. It is left with eager's result.
-  /// The graph gets a guard on those variables of the extensions that the calls have not changed.
+  /// The graph gets a guard on the extensions' settings, less the variables that the calls change.
   [[nodiscard]] bool passes(CapturedCall& captured);
 
   Scratch scratch;
@@ -32,7 +32,7 @@ class Trial {
   Call& call_;
   const Observation& seen_;
   Rollback rollback_;
-  WatchedMemory variables_;
+  ExtensionSettings settings_;
 };
 
 }  // namespace cudagraph_ext::detail

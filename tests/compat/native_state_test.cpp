@@ -5,18 +5,24 @@
 #include <algorithm>
 #include <array>
 #include <clocale>
+#include <cstdlib>
+#include <string>
+#include <thread>
 
 #include "../../csrc/compat/dispatch_table.h"
+#include "../../csrc/compat/extension_settings.h"
 #include "../../csrc/compat/extensions.h"
-#include "../../csrc/trace/watched_memory.h"
+#include "../../csrc/compat/watched_memory.h"
 
-extern "C" const void* last_variable();  // In `large_library`.
+// In `large_library`.
+extern "C" const void* last_variable();
+extern "C" int* thread_local_variables();
 
 namespace cudagraph_ext::detail {
 namespace {
 
-bool has(const std::vector<Extent>& extents, const void* at) {
-  return std::ranges::any_of(extents,
+bool has(const ExtensionVariables& variables, const void* at) {
+  return std::ranges::any_of(variables.shared,
                              [&](Extent it) { return address(at) - it.begin < it.bytes(); });
 }
 
@@ -38,9 +44,48 @@ TEST(ExtensionVariables, AreAllThoseOfALargeLibrary) {
   EXPECT_TRUE(has(extension_variables({reinterpret_cast<void*>(&last_variable)}), last_variable()));
 }
 
-TEST(ExtensionVariables, AreNeitherTorchsNorTheProgramsOwn) {
-  const void* torchs = reinterpret_cast<void*>(&c10::Dispatcher::realSingleton);
-  EXPECT_TRUE(extension_variables({torchs, reinterpret_cast<void*>(&has)}).empty());
+TEST(ExtensionVariables, AreNotTorchs) {
+  const void* code = reinterpret_cast<void*>(&c10::Dispatcher::realSingleton);
+  EXPECT_FALSE(has(extension_variables({code}), &c10::Dispatcher::realSingleton()));
+}
+
+TEST(ExtensionVariables, AreThoseOfAProgramThatRegistersOperators) {
+  static int variable = 0;
+  EXPECT_TRUE(has(extension_variables({}), &variable));
+}
+
+TEST(ExtensionSettings, ChangeWithAnyVariableOfTheEnvironment) {
+  const auto is_noticed = [](auto change) {
+    const ExtensionSettings settings(ExtensionVariables{});
+    change();
+    return !settings.hold();
+  };
+  EXPECT_TRUE(is_noticed([] { setenv("GAIN", "2", 1); }));
+  EXPECT_FALSE(is_noticed([] { setenv("GAIN", "2", 1); }));
+  EXPECT_TRUE(is_noticed([] { setenv("GAIN", "3", 1); }));
+  std::string entry = "GAIN=4";
+  EXPECT_TRUE(is_noticed([&] { putenv(entry.data()); }));
+  EXPECT_TRUE(is_noticed([&] { entry.back() = '5'; }));
+  EXPECT_TRUE(is_noticed([] { unsetenv("GAIN"); }));
+}
+
+TEST(ExtensionSettings, AreThoseOfTheThreadThatAsks) {
+  ExtensionVariables variables = extension_variables({reinterpret_cast<void*>(&last_variable)});
+  std::erase_if(variables.thread_locals, [](const ThreadLocalBlock& block) {
+    return block.on_this_thread().begin != address(thread_local_variables());
+  });
+  ExtensionSettings settings;
+  std::thread([&] {
+    thread_local_variables()[0] = 2;
+    settings = ExtensionSettings(variables);
+    thread_local_variables()[1] = 7;
+    settings.forget_changed();
+  }).join();
+  std::thread([&] {
+    EXPECT_FALSE(settings.hold_on_this_thread());
+    thread_local_variables()[0] = 2;
+    EXPECT_TRUE(settings.hold_on_this_thread());
+  }).join();
 }
 
 TEST(KernelEntries, ChangeWithAKernelForTheGpuAndNoOther) {
@@ -67,11 +112,10 @@ TEST(KernelEntries, ChangeWhenTheOperatorIsDefinedAnew) {
 
 TEST(WatchedMemory, LeavesOutOnlyTheWordsThatHaveChanged) {
   std::array<int32_t, 3> words{};
-  WatchedMemory before;
-  before.add(std::array{Extent{address(words.begin()), address(words.end())}});
-  words[1] = 1;
   WatchedMemory watched;
-  watched.add_unchanged(before);
+  watched.add(std::array{Extent{address(words.begin()), address(words.end())}});
+  words[1] = 1;
+  watched.forget_changed();
   for (size_t i = 0; i < words.size(); ++i) {
     words[i] += 1 << 20;
     EXPECT_EQ(watched.holds(), i == 1);

@@ -1,7 +1,9 @@
 """Settings that an extension keeps, and kernels that are registered after a capture."""
 
 import ctypes
+import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,16 +12,22 @@ from programs import DEVICE, WIDTH, batches, compare, mlp, run_in_fresh_process
 from torch import nn
 from torch.utils import cpp_extension
 
+import torch_cudagraph_ext as cg
+
 pytestmark = pytest.mark.gpu
 
 # nvcc links the CUDA runtime statically, whose own variables are then the library's too.
 KERNEL = """
+#include <cstdlib>
 static float gain = 1;
+static thread_local float own_gain = 1;
 static int launches = 0;
 __global__ void kernel(float* data, float factor) { data[threadIdx.x] *= factor; }
 extern "C" void set_gain(float value) { gain = value; }
+extern "C" void set_own_gain(float value) { own_gain = value; }
 extern "C" int amplify(float* data, cudaStream_t stream) {
-  kernel<<<1, 64, 0, stream>>>(data, gain);
+  const char* more = getenv("GAIN");
+  kernel<<<1, 64, 0, stream>>>(data, gain * own_gain * (more ? atof(more) : 1));
   return ++launches;
 }
 """
@@ -47,20 +55,95 @@ def change_the_gain(amplify, set_gain):
         compare(program, at_least=24)
 
 
-def test_a_setting_of_a_function_may_change(tmp_path):
-    (tmp_path / "gain.cu").write_text(KERNEL)
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gain")
+    (folder / "gain.cu").write_text(KERNEL)
     nvcc = Path(cpp_extension.CUDA_HOME) / "bin" / "nvcc"
     flags = ["-shared", "-Xcompiler=-fPIC", "-o", "libgain.so"]
-    subprocess.run([nvcc, *flags, "gain.cu"], cwd=tmp_path, check=True)
-    library = ctypes.CDLL(str(tmp_path / "libgain.so"))
-    launch, set_gain = library.amplify, library.set_gain
-    launch.argtypes, set_gain.argtypes = [ctypes.c_void_p] * 2, [ctypes.c_float]
+    subprocess.run([nvcc, *flags, "gain.cu"], cwd=folder, check=True)
+    library = ctypes.CDLL(str(folder / "libgain.so"))
+    library.amplify.argtypes = [ctypes.c_void_p] * 2
+    library.set_gain.argtypes = library.set_own_gain.argtypes = [ctypes.c_float]
+    return library
+
+
+@pytest.fixture
+def amplify(library):
+    launch = library.amplify
 
     def amplify(tensor):
         launch(tensor.data_ptr(), torch.cuda.current_stream().cuda_stream)
         return tensor
 
-    change_the_gain(amplify, set_gain)
+    return amplify
+
+
+@pytest.mark.parametrize("setter", ["set_gain", "set_own_gain"])
+def test_a_setting_of_a_function_may_change(library, amplify, setter):
+    change_the_gain(amplify, getattr(library, setter))
+
+
+@pytest.fixture
+def export_gain():
+    """Python's own copy of the environment does not see what this sets."""
+    yield lambda gain: os.putenv("GAIN", str(gain))
+    os.unsetenv("GAIN")
+
+
+def test_a_function_may_read_the_environment(amplify, export_gain):
+    change_the_gain(amplify, export_gain)
+
+
+def exporting_from_the_ninth_call(export_gain):
+    gains = iter([2] * 8 + [3] * 8)
+    export_gain(2)
+    return cg.eager(lambda: export_gain(next(gains)))
+
+
+def test_a_call_step_may_change_a_setting_after_the_last_kernel(amplify, export_gain, no_grad):
+    def program(wrap):
+        step = exporting_from_the_ninth_call(export_gain)
+
+        def call(x):
+            result = amplify(x.exp())
+            step()
+            return result
+
+        fast = wrap(call)
+        return [fast(x) for x in batches(16)]
+
+    compare(program, at_least=8)
+
+
+def test_a_call_step_that_changes_a_setting_before_a_kernel_raises(amplify, export_gain, no_grad):
+    step = exporting_from_the_ninth_call(export_gain)
+
+    @cg.graphed
+    def fast(x):
+        hidden = x.exp()
+        step()
+        return amplify(hidden)
+
+    for x in batches(8):
+        fast(x)
+    with pytest.raises(cg.GraphError, match="changed the environment"):
+        fast(x)
+
+
+def test_each_thread_may_have_a_setting_of_its_own(library, amplify):
+    def program(wrap):
+        fast = torch.no_grad()(wrap(lambda x: amplify(x.exp()).sin()))
+        with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+            one.submit(library.set_own_gain, 2).result()
+            other.submit(library.set_own_gain, 3).result()
+            turns = [one] * 8 + [other] * 8 + [one, other] * 8
+            return [
+                thread.submit(fast, x).result()
+                for thread, x in zip(turns, batches(len(turns)), strict=True)
+            ]
+
+    compare(program, at_least=20)
 
 
 def use_an_operator_with_a_setting(folder):

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "../compat/extent.h"
+#include "extent.h"
 
 namespace cudagraph_ext::detail {
 
@@ -13,11 +13,12 @@ class WatchedMemory {
  public:
   /// As they are now.
   void add(std::span<const Extent> extents);
-  /// Takes over what another still finds unchanged, in words of four bytes.
-  void add_unchanged(const WatchedMemory& other);
+  /// Leaves out what differs by now, in words of four bytes.
+  void forget_changed();
 
-  /// Reads the extents in the order of their adding, up to the first that differs.
-  [[nodiscard]] bool holds() const;
+  /// Reads the extents in the order of their adding, up to the first that differs. With a `shift`,
+  /// it reads that many bytes further on.
+  [[nodiscard]] bool holds(uintptr_t shift = 0) const;
 
  private:
   void keep(uintptr_t begin, const char* bytes, size_t count);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace cudagraph_ext::detail {
 
@@ -17,10 +18,11 @@ void WatchedMemory::add(std::span<const Extent> extents) {
   }
 }
 
-void WatchedMemory::add_unchanged(const WatchedMemory& other) {
+void WatchedMemory::forget_changed() {
   constexpr size_t kWord = 4;
-  const char* saved = other.bytes_.data();
-  for (const Extent extent : other.extents_) {
+  const WatchedMemory before = std::exchange(*this, {});
+  const char* saved = before.bytes_.data();
+  for (const Extent extent : before.extents_) {
     for (uintptr_t at = extent.begin; at < extent.end;) {
       const size_t count = std::min(kWord - at % kWord, extent.end - at);
       if (std::memcmp(pointer(at), saved, count) == 0) keep(at, saved, count);
@@ -30,10 +32,10 @@ void WatchedMemory::add_unchanged(const WatchedMemory& other) {
   }
 }
 
-bool WatchedMemory::holds() const {
+bool WatchedMemory::holds(uintptr_t shift) const {
   const char* saved = bytes_.data();
   for (const Extent extent : extents_) {
-    if (std::memcmp(pointer(extent.begin), saved, extent.bytes()) != 0) return false;
+    if (std::memcmp(pointer(extent.begin + shift), saved, extent.bytes()) != 0) return false;
     saved += extent.bytes();
   }
   return true;
