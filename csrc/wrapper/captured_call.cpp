@@ -63,11 +63,10 @@ bool CapturedCall::entangled(at::TensorList tensors) const {
   });
 }
 
-bool CapturedCall::alive() const { return is_intact() && extension_settings.hold(); }
-
-bool CapturedCall::is_intact() const {
+bool CapturedCall::alive() const {
   return launcher->loaded() && !recording().pool->retired() && recording().outside.holds() &&
-         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses()) && kernels.holds();
+         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses()) && kernels.holds() &&
+         extension_settings.hold();
 }
 
 Match CapturedCall::check(at::TensorList tensors) const {

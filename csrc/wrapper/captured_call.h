@@ -85,8 +85,6 @@ struct CapturedCall {
   std::shared_ptr<Watch> watch;  ///< Must still hold after each call step.
 
  private:
-  /// Whether the memory, plans and kernels that it uses are still there.
-  [[nodiscard]] bool is_intact() const;
   /// Moves versions on, and builds the outputs.
   Tensors publish(const Outputs::Storages& storages, at::TensorList tensors);
   void mark_spent(at::TensorList built) const;

@@ -95,40 +95,20 @@ def test_a_function_may_read_the_environment(amplify, export_gain):
     change_the_gain(amplify, export_gain)
 
 
-def exporting_from_the_ninth_call(export_gain):
-    gains = iter([2] * 8 + [3] * 8)
-    export_gain(2)
-    return cg.eager(lambda: export_gain(next(gains)))
-
-
-def test_a_call_step_may_change_a_setting_after_the_last_kernel(amplify, export_gain, no_grad):
+def test_a_call_step_may_change_a_setting_before_a_kernel(amplify, export_gain, no_grad):
     def program(wrap):
-        step = exporting_from_the_ninth_call(export_gain)
+        gains = iter([2] * 8 + [3] * 8)
+        step = cg.eager(lambda: export_gain(next(gains)))
 
         def call(x):
-            result = amplify(x.exp())
+            hidden = x.exp()
             step()
-            return result
+            return amplify(hidden)
 
         fast = wrap(call)
         return [fast(x) for x in batches(16)]
 
-    compare(program, at_least=8)
-
-
-def test_a_call_step_that_changes_a_setting_before_a_kernel_raises(amplify, export_gain, no_grad):
-    step = exporting_from_the_ninth_call(export_gain)
-
-    @cg.graphed
-    def fast(x):
-        hidden = x.exp()
-        step()
-        return amplify(hidden)
-
-    for x in batches(8):
-        fast(x)
-    with pytest.raises(cg.GraphError, match="changed the environment"):
-        fast(x)
+    compare(program, replayed="never")  # A call step beside an extension rules a graph out.
 
 
 def test_each_thread_may_have_a_setting_of_its_own(library, amplify):

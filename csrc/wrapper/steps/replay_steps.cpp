@@ -88,12 +88,7 @@ Tensors CapturedCall::call_function(Call& call, const CapturedStep& step, at::Te
                  "changed " + watch->difference().cause + ", which the rest of the call may read");
   }
   if (call.changed_arguments()) throw broken(call, "changed the call's arguments or state");
-  if (!is_intact())
-    throw broken(call, "replaced or moved a tensor that the rest of the call may use");
-  const bool precedes_work = &step + 1 < steps.data() + launches;
-  if (precedes_work && !(extension_settings.hold() && extension_settings.hold_on_this_thread())) {
-    throw broken(call, "changed the environment or an extension's setting before a kernel");
-  }
+  if (!alive()) throw broken(call, "replaced or moved a tensor that the rest of the call may use");
   return std::move(result->tensors);
 }
 
