@@ -24,7 +24,7 @@ target_compile_definitions(plain_tests PRIVATE
   RECORDED_PROGRAMS="${PROJECT_BINARY_DIR}/programs"
   CONTRIBUTORS_GUIDE="${PROJECT_SOURCE_DIR}/docs/contributing.md")
 
-# Stands for an extension with many variables.
+# Stands for an extension with many variables, and the next for its bindings.
 file(CONFIGURE OUTPUT large_library.cpp CONTENT [[
 static char variables[8 << 20];
 extern "C" const void* last_variable() { return &variables[sizeof variables - 1]; }
@@ -32,12 +32,18 @@ static thread_local int own[2] = {1, 1};
 extern "C" int* thread_local_variables() { return own; }
 ]])
 add_library(large_library SHARED "${PROJECT_BINARY_DIR}/large_library.cpp")
+file(CONFIGURE OUTPUT thin_library.cpp CONTENT [[
+extern "C" const void* last_variable();
+extern "C" const void* variable_of_dependency() { return last_variable(); }
+]])
+add_library(thin_library SHARED "${PROJECT_BINARY_DIR}/thin_library.cpp")
+target_link_libraries(thin_library PUBLIC large_library)
 
 add_executable(engine_tests)
 add_folders(engine_tests tests/compat tests/trace tests/codegen tests/graph tests/wrapper/autograd
   tests/frontends/torchscript)
 link_engine(engine_tests)
-target_link_libraries(engine_tests PRIVATE large_library ${gtest_libraries})
+target_link_libraries(engine_tests PRIVATE thin_library ${gtest_libraries})
 set_property(SOURCE tests/codegen/codegen_test.cpp PROPERTY COMPILE_DEFINITIONS
              RECORDED_PROGRAMS="${PROJECT_BINARY_DIR}/programs")
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <thread>
 #include <vector>
 
 #include "extensions.h"
@@ -21,6 +22,10 @@ class ExtensionSettings {
   /// Those that all threads share.
   [[nodiscard]] bool hold() const { return shared_.holds() && environment_.holds(); }
   [[nodiscard]] bool hold_on_this_thread() const;
+  /// Whether all is as it was, as far as this thread can see.
+  [[nodiscard]] bool are_unchanged() const {
+    return hold() && (thread_ != std::this_thread::get_id() || hold_on_this_thread());
+  }
 
  private:
   struct Local {
@@ -32,6 +37,7 @@ class ExtensionSettings {
   WatchedMemory shared_;
   WatchedMemory environment_;
   std::vector<Local> locals_;
+  std::thread::id thread_ = std::this_thread::get_id();
 };
 
 }  // namespace cudagraph_ext::detail

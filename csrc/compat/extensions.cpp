@@ -17,6 +17,20 @@ extern "C" void* thread_local_address(const size_t* index) __asm__("__tls_get_ad
 namespace cudagraph_ext::detail {
 namespace {
 
+bool is_torchs_or_nvidias(std::string_view file) {
+  return starts_with_one_of(
+      file, {"libtorch.", "libtorch_", "libc10", "libcudagraph_ext.", "libcuda.", "libcudart",
+             "libcublas", "libcudnn", "libcufft", "libcurand", "libcusolver", "libcusparse",
+             "libnccl", "libnvrtc", "libnvJitLink", "libnvjpeg"});
+}
+
+/// All code in the process changes the variables of these.
+bool is_runtime(std::string_view file) {
+  return starts_with_one_of(
+      file, {"ld-linux", "libc.", "libm.", "libdl.", "librt.", "libpthread.", "libgcc_s",
+             "libstdc++", "libc++", "libgomp", "libiomp", "libomp", "libpython"});
+}
+
 /// Valid while `dl_iterate_phdr` shows it.
 class LoadedLibrary {
  public:
@@ -27,14 +41,6 @@ class LoadedLibrary {
         module_(info.dlpi_tls_modid) {}
 
   [[nodiscard]] std::string_view path() const { return path_; }
-  [[nodiscard]] bool is_program() const { return path_.empty(); }
-
-  [[nodiscard]] bool may_be_extension() const {
-    const std::string_view file = path_.substr(path_.rfind('/') + 1);
-    return !starts_with_one_of(
-        file, {"libtorch.", "libtorch_", "libc10", "libcudagraph_ext.", "libcuda.", "libcudart",
-               "libcublas", "libcudnn", "libcufft", "libcurand", "libcusolver", "libcusparse"});
-  }
 
   [[nodiscard]] bool holds(const void* code) const {
     return std::ranges::any_of(segments_, [&](const Segment& it) {
@@ -45,6 +51,19 @@ class LoadedLibrary {
   /// Through `torch::Library`, or the stable ABI.
   [[nodiscard]] bool registers_operators() const {
     return has_one_of(symbol_names(), {"_ZN5torch7Library", "aoti_torch_library_init"});
+  }
+
+  /// The files that it is linked with.
+  [[nodiscard]] std::vector<std::string> dependencies() const {
+    std::vector<std::string> files;
+    for (const uintptr_t offset : values_of(DT_NEEDED)) files.emplace_back(&symbol_names()[offset]);
+    return files;
+  }
+
+  /// As others' dependencies name it. The program has no name.
+  [[nodiscard]] std::string name() const {
+    const std::vector<uintptr_t> own = values_of(DT_SONAME);
+    return own.empty() ? std::string(path_.substr(path_.rfind('/') + 1)) : &symbol_names()[own[0]];
   }
 
   /// What is writable, less what becomes read-only once it is relocated.
@@ -74,18 +93,23 @@ class LoadedLibrary {
     return found == segments_.end() ? nullptr : &*found;
   }
 
-  [[nodiscard]] std::string_view symbol_names() const {
+  [[nodiscard]] std::vector<uintptr_t> values_of(int64_t kind) const {
+    std::vector<uintptr_t> values;
     const Segment* dynamic = find(PT_DYNAMIC);
-    if (dynamic == nullptr) return {};
-    uintptr_t names = 0;
-    size_t bytes = 0;
+    if (dynamic == nullptr) return values;
     for (const auto* tag = static_cast<const ElfW(Dyn)*>(pointer(extent(*dynamic).begin));
          tag->d_tag != DT_NULL; ++tag) {
-      if (tag->d_tag == DT_STRTAB) names = tag->d_un.d_ptr;
-      if (tag->d_tag == DT_STRSZ) bytes = tag->d_un.d_val;
+      if (tag->d_tag == kind) values.push_back(tag->d_un.d_val);
     }
+    return values;
+  }
+
+  [[nodiscard]] std::string_view symbol_names() const {
+    const std::vector<uintptr_t> table = values_of(DT_STRTAB);
+    if (table.empty()) return {};
     // The loader relocates that address only where it can write it.
-    return {static_cast<const char*>(pointer(names < base_ ? base_ + names : names)), bytes};
+    const uintptr_t names = table[0] < base_ ? base_ + table[0] : table[0];
+    return {static_cast<const char*>(pointer(names)), values_of(DT_STRSZ).at(0)};
   }
 
   std::string_view path_;
@@ -93,6 +117,42 @@ class LoadedLibrary {
   std::span<const Segment> segments_;
   size_t module_;
 };
+
+struct Library {
+  std::string path;
+  std::string name;
+  std::vector<std::string> dependencies;
+  ExtensionVariables variables;
+  bool is_wanted = false;
+};
+
+std::vector<Library> other_libraries(const void* code) {
+  std::vector<Library> found;
+  auto visit = [&](const LoadedLibrary& it) {
+    if (is_torchs_or_nvidias(it.name())) return;
+    const bool is_wanted =
+        code == nullptr ? it.registers_operators() : !it.path().empty() && it.holds(code);
+    found.push_back(
+        {std::string(it.path()), it.name(), it.dependencies(), it.variables(), is_wanted});
+  };
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* data) {
+        (*static_cast<decltype(visit)*>(data))(LoadedLibrary(*info));
+        return 0;
+      },
+      &visit);
+  return found;
+}
+
+void add_with_dependencies(const Library& library, const std::vector<Library>& all,
+                           ExtensionVariables& to) {
+  if (dlopen(library.path.c_str(), RTLD_LAZY | RTLD_NOLOAD) == nullptr) return;
+  if (!to.add(library.variables)) return;
+  for (const std::string& name : library.dependencies) {
+    const auto found = std::ranges::find(all, name, &Library::name);
+    if (found != all.end() && !is_runtime(name)) add_with_dependencies(*found, all, to);
+  }
+}
 
 }  // namespace
 
@@ -102,30 +162,26 @@ Extent ThreadLocalBlock::on_this_thread() const {
   return {begin, begin + bytes};
 }
 
-ExtensionVariables extension_variables(const std::unordered_set<const void*>& code) {
-  std::vector<std::pair<std::string, ExtensionVariables>> found;
-  auto visit = [&](const LoadedLibrary& library) {
-    const auto is_inside = [&](const void* at) {
-      return !library.is_program() && library.holds(at);
-    };
-    if (library.may_be_extension() &&
-        (std::ranges::any_of(code, is_inside) || library.registers_operators())) {
-      found.emplace_back(library.path(), library.variables());
-    }
-  };
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void* data) {
-        (*static_cast<decltype(visit)*>(data))(LoadedLibrary(*info));
-        return 0;
-      },
-      &visit);
-  ExtensionVariables all;
-  for (const auto& [path, variables] : found) {
-    if (dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD) == nullptr) continue;
-    std::ranges::copy(variables.shared, std::back_inserter(all.shared));
-    std::ranges::copy(variables.thread_locals, std::back_inserter(all.thread_locals));
+bool ExtensionVariables::add(const ExtensionVariables& more) {
+  const size_t count = shared.size();
+  for (const Extent extent : more.shared) {
+    if (std::ranges::count(shared, extent.begin, &Extent::begin) == 0) shared.push_back(extent);
   }
-  return all;
+  for (const ThreadLocalBlock& block : more.thread_locals) {
+    if (std::ranges::count(thread_locals, block.module, &ThreadLocalBlock::module) == 0) {
+      thread_locals.push_back(block);
+    }
+  }
+  return shared.size() > count;
+}
+
+ExtensionVariables extension_variables(const void* code) {
+  const std::vector<Library> all = other_libraries(code);
+  ExtensionVariables variables;
+  for (const Library& library : all) {
+    if (library.is_wanted) add_with_dependencies(library, all, variables);
+  }
+  return variables;
 }
 
 }  // namespace cudagraph_ext::detail

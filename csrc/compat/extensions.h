@@ -1,6 +1,5 @@
 #pragma once
 
-#include <unordered_set>
 #include <vector>
 
 #include "extent.h"
@@ -19,11 +18,14 @@ struct ThreadLocalBlock {
 struct ExtensionVariables {
   std::vector<Extent> shared;  ///< Global and static ones.
   std::vector<ThreadLocalBlock> thread_locals;
+
+  /// Returns whether any shared ones were new.
+  bool add(const ExtensionVariables& more);
 };
 
-/// The variables of the libraries that hold this code, and of those that register operators, which
-/// may be any operator's. The program itself counts only for the latter, and torch's and NVIDIA's
-/// libraries never. The libraries stay loaded from then on.
-ExtensionVariables extension_variables(const std::unordered_set<const void*>& code);
+/// The variables of the library that holds this code, and of those that it is linked with. Without
+/// any code, as for an operator, they are those of all that register operators, as the program
+/// itself may. Torch's and NVIDIA's libraries are left out. The others stay loaded from then on.
+ExtensionVariables extension_variables(const void* code);
 
 }  // namespace cudagraph_ext::detail

@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "../compat/extension_settings.h"
 #include "../ir/instruction.h"
 #include "outside.h"
 #include "read.h"
@@ -58,8 +59,10 @@ struct Trace {
   bool foreign = false;   ///< It ran an extension's code, which may launch on any stream.
   bool launched = false;  ///< It launched a kernel outside any operator.
   bool drew = false;      ///< It ran an operator that may draw random numbers.
-  std::vector<at::Generator> generators;         ///< Those that operators were given.
-  std::unordered_set<const void*> foreign_code;  ///< In the libraries of extensions' functions.
+  std::vector<at::Generator> generators;  ///< Those that operators were given.
+  ExtensionVariables variables;           ///< Of the extensions that it ran, outside a capture.
+  /// And their values before it first ran each function. Null stands for any operator.
+  std::map<const void*, ExtensionSettings> settings_before;
   /// The relative rounding of its coarsest arithmetic on the GPU, if that is worse than a float's.
   double rounding = 0;
   std::unordered_set<c10::Stream> streams;  ///< Those that it recorded or awaited an event on.

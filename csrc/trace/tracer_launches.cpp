@@ -11,13 +11,21 @@ Reason idle_reason(const std::string& name) {
                  "Have it launch on torch's current stream, or call it outside the wrapped call.");
 }
 
+/// Before its code runs. Hold the lock.
+void Tracer::note_extension(const void* code) {
+  trace_.foreign = true;
+  if (captures() || trace_.settings_before.contains(code)) return;
+  const ExtensionVariables variables = extension_variables(code);
+  trace_.settings_before.try_emplace(
+      code, trace_.variables.add(variables) ? variables : ExtensionVariables());
+}
+
 uint32_t Tracer::begin_launch(bool foreign, const void* code) {
   const auto count = probe_ == nullptr ? std::nullopt : probe_->node_count();
   if (count && Context::open == nullptr) claim_nodes(*count);
   ++open_launches_;
   const std::lock_guard lock(mutex_);
-  trace_.foreign |= foreign;
-  if (foreign && code != nullptr) trace_.foreign_code.insert(code);
+  if (foreign) note_extension(code);
   trace_.launched = true;
   return count.value_or(0);
 }

@@ -10,7 +10,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "../compat/extensions.h"
 #include "../graph/options.h"
 #include "../policy/sizes.h"
 #include "../trace/tracing.h"
@@ -192,7 +191,9 @@ Verdict observe(Call& call, ObservationSettings settings) {
   if (may_store && settings.warm && !trace.objection && call.learn_stores(*before)) {
     return Unsettled{true};
   }
-  const bool changed = before->check(call.user_call()) != Match::Holds;
+  const bool changed_extension = !std::ranges::all_of(
+      trace.settings_before, [](const auto& it) { return it.second.are_unchanged(); });
+  const bool changed = changed_extension || before->check(call.user_call()) != Match::Holds;
   auto seen = std::make_shared<Observation>();
   seen->watch = monitor->found_new_code() ? call.watch() : before;
   if (seen->watch->warming_up()) return Unsettled{true};
@@ -204,6 +205,10 @@ Verdict observe(Call& call, ObservationSettings settings) {
   std::optional<Reason> reason = seen->watch->objection();
   if (!reason) reason = audit_inputs(call.inputs, *seen->watch);
   if (!reason) reason = trace.objection;
+  if (!reason && changed_extension) {
+    reason = because("changes a variable that an extension keeps, such as a counter",
+                     "Keep that state in a tensor, or call the extension outside the wrapper.");
+  }
   if (!reason && changed) reason = changed_state(*before);
   if (!reason && (Modes::current() != modes || current_stream(call) != stream)) {
     reason = because("leaves a mode, the current stream or one of torch's flags changed",
@@ -244,7 +249,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->device = *device;
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
   seen->foreign = trace.foreign || monitor->is_native();
-  if (trace.foreign) seen->variables = extension_variables(trace.foreign_code);
+  seen->variables = trace.variables;
   seen->holds_input = holds_input(*seen->watch, call.inputs);
   seen->recomputes = monitor->recomputes();
   seen->vetted = !monitor->found_new_code();

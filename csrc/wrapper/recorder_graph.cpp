@@ -244,8 +244,8 @@ CaptureOutcome Recorder::hand_over(CapturedCall& captured) {
   if (trial_ && !trial_->passes(captured)) {
     const Reason reason = because(
         "gives another result as a graph, as it does if an extension launches a kernel on a "
-        "stream of its own",
-        "Have the extension launch on torch's current stream, or call it outside the wrapper.");
+        "stream of its own, or has a generator of its own",
+        "Have the extension use torch's stream and generator, or call it outside the wrapper.");
     return wants_replay ? repeat(reason) : RanEagerly{reason};
   }
   if (trial_ && wants_replay) {

@@ -16,6 +16,8 @@ constexpr int kReruns = 3;
 /// eager's own.
 constexpr double kGrossShare = 0.02;
 constexpr double kGrossMultiple = 4;
+/// The graph then has this many replays to differ from itself.
+constexpr int kReplays = 16;
 
 /// A kernel that ignores torch's stream is on one of these.
 void wait_for_strays() {
@@ -80,23 +82,42 @@ bool Trial::agree(const Tensors& one, const Tensors& other, const Tensors* eager
   return true;
 }
 
-bool Trial::passes(CapturedCall& captured) {
-  const c10::cuda::CUDAGuard device(seen_.device);
+Tensors Trial::replayed_outcome(CapturedCall& captured) {
   undo();
   for (const RngState& rng : captured.recording().rng_states) rollback_.add(rng.generator);
   scratch.poison(c10::cuda::getCurrentCUDAStream());
-  Tensors replayed;
   try {
-    replayed = outcome(captured.run(call_, call_.inputs));
-  } catch (const CheckFailed&) {  // No outcome agrees with an empty one.
+    return outcome(captured.run(call_, call_.inputs));
+  } catch (const CheckFailed&) {
+    return {};
+  } catch (const StillOnLoan&) {
+    return {};
   }
+}
+
+/// Eager may differ from itself through state on the host, such as an extension's own generator,
+/// which a graph would freeze. Only what varies on the GPU varies in replays too.
+bool Trial::varies(CapturedCall& captured, const Tensors& replayed) {
+  bool differs = false;
+  for (int i = 0; i < kReplays && !differs; ++i) {
+    const Tensors again = replayed_outcome(captured);
+    differs = !again.empty() && !agree(again, replayed);
+  }
+  undo();
+  call_.run();
+  return differs;
+}
+
+bool Trial::passes(CapturedCall& captured) {
+  const c10::cuda::CUDAGuard device(seen_.device);
+  const Tensors replayed = replayed_outcome(captured);
   const Tensors eager = eager_outcome();
   settings_.forget_changed();
   captured.extension_settings = std::move(settings_);
   if (agree(replayed, eager)) return true;
   for (int i = 0; i < kReruns; ++i) {
     const Tensors again = eager_outcome();
-    if (!agree(again, eager)) return agree(replayed, eager, &again);
+    if (!agree(again, eager)) return agree(replayed, eager, &again) && varies(captured, replayed);
   }
   return false;
 }

@@ -18,7 +18,8 @@ class Trial {
   /// Puts back all that the call can have changed.
   void undo();
   /// Replays the captured call, and then makes the call eagerly. It is left with eager's result.
-  /// The graph gets a guard on the extensions' settings, less the variables that the calls change.
+  /// The graph gets a guard on the extensions' settings, less the variables that its capture set
+  /// up.
   [[nodiscard]] bool passes(CapturedCall& captured);
 
   Scratch scratch;
@@ -26,6 +27,9 @@ class Trial {
  private:
   [[nodiscard]] Tensors outcome(Tensors results) const;
   [[nodiscard]] Tensors eager_outcome();
+  /// Empty if the graph refuses to run. No other outcome agrees with that.
+  [[nodiscard]] Tensors replayed_outcome(CapturedCall& captured);
+  [[nodiscard]] bool varies(CapturedCall& captured, const Tensors& replayed);
   [[nodiscard]] bool agree(const Tensors& one, const Tensors& other,
                            const Tensors* eager_again = nullptr) const;
 

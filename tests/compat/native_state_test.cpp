@@ -17,6 +17,7 @@
 // In `large_library`.
 extern "C" const void* last_variable();
 extern "C" int* thread_local_variables();
+extern "C" const void* variable_of_dependency();  // In `thin_library`.
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -36,22 +37,28 @@ WatchedMemory watch_kernels(const char* name) {
 
 TEST(ExtensionVariables, AreThoseOfTheLibraryWithTheCode) {
   const void* variable = std::localeconv();
-  EXPECT_TRUE(has(extension_variables({reinterpret_cast<void*>(&std::localeconv)}), variable));
-  EXPECT_FALSE(has(extension_variables({}), variable));
+  EXPECT_TRUE(has(extension_variables(reinterpret_cast<void*>(&std::localeconv)), variable));
+  EXPECT_FALSE(has(extension_variables(nullptr), variable));
 }
 
 TEST(ExtensionVariables, AreAllThoseOfALargeLibrary) {
-  EXPECT_TRUE(has(extension_variables({reinterpret_cast<void*>(&last_variable)}), last_variable()));
+  EXPECT_TRUE(has(extension_variables(reinterpret_cast<void*>(&last_variable)), last_variable()));
+}
+
+TEST(ExtensionVariables, AreAlsoThoseOfItsDependenciesButForTheRuntime) {
+  const auto variables = extension_variables(reinterpret_cast<void*>(&variable_of_dependency));
+  EXPECT_TRUE(has(variables, variable_of_dependency()));
+  EXPECT_FALSE(has(extension_variables(nullptr), std::localeconv()));
 }
 
 TEST(ExtensionVariables, AreNotTorchs) {
   const void* code = reinterpret_cast<void*>(&c10::Dispatcher::realSingleton);
-  EXPECT_FALSE(has(extension_variables({code}), &c10::Dispatcher::realSingleton()));
+  EXPECT_FALSE(has(extension_variables(code), &c10::Dispatcher::realSingleton()));
 }
 
 TEST(ExtensionVariables, AreThoseOfAProgramThatRegistersOperators) {
   static int variable = 0;
-  EXPECT_TRUE(has(extension_variables({}), &variable));
+  EXPECT_TRUE(has(extension_variables(nullptr), &variable));
 }
 
 TEST(ExtensionSettings, ChangeWithAnyVariableOfTheEnvironment) {
@@ -70,15 +77,13 @@ TEST(ExtensionSettings, ChangeWithAnyVariableOfTheEnvironment) {
 }
 
 TEST(ExtensionSettings, AreThoseOfTheThreadThatAsks) {
-  ExtensionVariables variables = extension_variables({reinterpret_cast<void*>(&last_variable)});
-  std::erase_if(variables.thread_locals, [](const ThreadLocalBlock& block) {
-    return block.on_this_thread().begin != address(thread_local_variables());
-  });
+  const auto variables = extension_variables(reinterpret_cast<void*>(&last_variable));
   ExtensionSettings settings;
   std::thread([&] {
     thread_local_variables()[0] = 2;
     settings = ExtensionSettings(variables);
     thread_local_variables()[1] = 7;
+    EXPECT_FALSE(settings.are_unchanged());
     settings.forget_changed();
   }).join();
   std::thread([&] {

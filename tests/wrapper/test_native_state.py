@@ -21,14 +21,21 @@ KERNEL = """
 #include <cstdlib>
 static float gain = 1;
 static thread_local float own_gain = 1;
-static int launches = 0;
+static int counted = 0;
+static int* const drawn = new int();
 __global__ void kernel(float* data, float factor) { data[threadIdx.x] *= factor; }
 extern "C" void set_gain(float value) { gain = value; }
 extern "C" void set_own_gain(float value) { own_gain = value; }
-extern "C" int amplify(float* data, cudaStream_t stream) {
+extern "C" void amplify(float* data, cudaStream_t stream) {
   const char* more = getenv("GAIN");
   kernel<<<1, 64, 0, stream>>>(data, gain * own_gain * (more ? atof(more) : 1));
-  return ++launches;
+}
+extern "C" void restart() { counted = *drawn = 0; }
+extern "C" void count(float* data, cudaStream_t stream) {
+  kernel<<<1, 64, 0, stream>>>(data, ++counted > 9 ? 2 : 1);
+}
+extern "C" void draw(float* data, cudaStream_t stream) {
+  kernel<<<1, 64, 0, stream>>>(data, 1 + 1e-4 * ++*drawn);
 }
 """
 
@@ -63,20 +70,53 @@ def library(tmp_path_factory):
     flags = ["-shared", "-Xcompiler=-fPIC", "-o", "libgain.so"]
     subprocess.run([nvcc, *flags, "gain.cu"], cwd=folder, check=True)
     library = ctypes.CDLL(str(folder / "libgain.so"))
-    library.amplify.argtypes = [ctypes.c_void_p] * 2
     library.set_gain.argtypes = library.set_own_gain.argtypes = [ctypes.c_float]
     return library
 
 
-@pytest.fixture
-def amplify(library):
-    launch = library.amplify
+def on_a_tensor(launch):
+    launch.argtypes = [ctypes.c_void_p] * 2
 
-    def amplify(tensor):
+    def call(tensor):
         launch(tensor.data_ptr(), torch.cuda.current_stream().cuda_stream)
         return tensor
 
-    return amplify
+    return call
+
+
+@pytest.fixture
+def amplify(library):
+    return on_a_tensor(library.amplify)
+
+
+def test_a_function_that_counts_its_calls_runs_once_in_each(library, no_grad):
+    count = on_a_tensor(library.count)
+
+    def program(wrap):
+        library.restart()
+        fast = wrap(lambda x: count(x.exp()))
+        return [fast(x) for x in batches(24)]
+
+    assert "variable that an extension keeps" in compare(program, replayed="never").explanation()
+
+
+@pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning")
+def test_a_generator_on_the_heap_is_not_frozen(library, no_grad):
+    draw, x = on_a_tensor(library.draw), batches(1)[0]
+    fast = cg.graphed(lambda x: draw(x.exp()))
+    assert len({fast(x).sum().item() for _ in range(24)}) == 24
+
+
+def test_an_extension_beside_sums_with_atomics_is_replayed(amplify, no_grad):
+    values, bins = torch.randn(1 << 20, device=DEVICE), torch.arange(1 << 20, device=DEVICE) % 64
+
+    def call(x):
+        return amplify(x.exp().view(-1).index_add_(0, bins, values))
+
+    fast = cg.graphed(call)
+    for x in batches(12):
+        torch.testing.assert_close(fast(x), call(x), rtol=1e-3, atol=0.1)
+    assert cg.explain(fast).replays >= 8
 
 
 @pytest.mark.parametrize("setter", ["set_gain", "set_own_gain"])
