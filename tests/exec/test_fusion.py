@@ -254,6 +254,9 @@ def test_a_toggle_from_before_the_fusion_is_followed(filters):
     graph.nodes(**filters).set_enabled(False)
     expected = 10 if "op" in filters else 2
     assert {replayed_from_zero(graph, total) for _ in range(40)} == {expected}
+    deadline = time.monotonic() + TIMEOUT  # Another thread instantiates the form that is left.
+    while not graph.nodes()[0].fused_with and time.monotonic() < deadline:
+        assert replayed_from_zero(graph, total) == expected
     graph.nodes(**filters).set_enabled(True)
     assert (replayed_from_zero(graph, total), launched(graph)) == (-5, 3)
 
