@@ -95,6 +95,23 @@ def test_a_tokenizers_output_is_an_argument():
     compare(program)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("read", [lambda it: it[0].offsets, lambda it: it[:1][0].ids])
+def test_a_call_may_index_a_tokenizers_output_by_number(read):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import BatchEncoding
+
+    tokenizer = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+
+    def program(wrap):
+        fast = wrap(lambda batch: batch["input_ids"] * len(read(batch)))
+        encodings = tokenizer.encode_batch(["a " * words for words in range(CALLS)])
+        return [fast(BatchEncoding({"input_ids": tokens()}, [it])) for it in encodings]
+
+    assert "tokenizer's encodings" in compare(program, replayed="never").explanation()
+
+
 def test_a_models_output_is_an_argument():
     def program(wrap):
         bert = tiny_bert()

@@ -95,6 +95,8 @@ Role role_of(PyCodeObject* code) {
     return Role::Logs;
   if (name == "_showwarnmsg" && file.ends_with("warnings.py")) return Role::Logs;
   if (name == "put" && file.ends_with("/queue.py")) return Role::Queues;
+  if (name == "__getitem__" && file.ends_with("transformers/tokenization_utils_base.py"))
+    return Role::IndexesTokens;
   for (const py::handle used : py::handle(code->co_names)) {
     if (is_one_of(utf8(used.ptr()), {"getattr", "hasattr", "setattr", "vars", "__dict__",
                                      "attrgetter", "__getattribute__", "__getattr__"})) {

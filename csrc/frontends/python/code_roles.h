@@ -25,6 +25,7 @@ enum class Role : uint8_t {
   TorchGraph,
   Logs,
   Queues,
+  IndexesTokens,  ///< A tokenizer's output is indexed, for one of its tensors or of its encodings.
   ComputesNames,  ///< It may read attributes by names that are not in its text.
 };
 

@@ -25,6 +25,13 @@ py::object attribute(PyFrameObject* frame, const char* name) {
   return owned(PyObject_GetAttrString(reinterpret_cast<PyObject*>(frame), name));
 }
 
+/// Whether a tokenizer's output is asked for native objects, which a capture's copy of it lacks.
+bool takes_encodings(PyFrameObject* frame) {
+  const py::object key = local_of(frame, "item");
+  if (!key || PyUnicode_Check(key.ptr())) return false;
+  return !py::getattr(local_of(frame, "self"), "_encodings", py::none()).is_none();
+}
+
 /// The module whose method this is, or null.
 py::object module_of(PyFrameObject* frame) {
   if (code_of(frame)->co_argcount == 0) return {};
@@ -278,6 +285,12 @@ void PythonMonitor::on_call(PyFrameObject* frame) {
       break;
     case Role::Fsdp:
       aside_ = "It stepped aside: FSDP gathers and frees the weights in every call.";
+      break;
+    case Role::IndexesTokens:
+      if (takes_encodings(frame)) {
+        object(because("looks into a tokenizer's encodings (by a number or a slice)",
+                       "Pass what the call needs of them as tensors."));
+      }
       break;
     case Role::ComputesNames:
       note_locals(frame);

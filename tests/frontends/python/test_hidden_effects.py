@@ -157,3 +157,16 @@ def test_a_call_that_looks_into_a_tokenizers_encodings_is_objected_to(read):
     assert _dry_run.trace(callee, (batch, False))[1] == ""
     _dry_run.is_self_contained(callee, (batch, True))  # Like an observed call, it makes no copy.
     assert "tokenizer's encodings" in _dry_run.trace(callee, (batch, False))[1]
+
+
+@pytest.mark.parametrize("key", [0, slice(1)])
+def test_a_tokenizers_output_is_objected_to_where_a_key_selects_its_encodings(key):
+    from tokenizers import Encoding
+    from transformers import BatchEncoding
+
+    def objection(encodings, key):
+        batch = BatchEncoding({"x": randn(4)}, encodings)
+        return Watched(lambda: [batch[key], None][1]).objection
+
+    assert "tokenizer's encodings" in objection([Encoding()], key)
+    assert objection(None, slice(1)) == ""
