@@ -34,11 +34,6 @@ ExtensionSettings::ExtensionSettings(const ExtensionVariables& variables) {
   }
 }
 
-void ExtensionSettings::forget_changed() {
-  shared_.forget_changed();
-  for (Local& local : locals_) local.memory.forget_changed();
-}
-
 bool ExtensionSettings::hold_on_this_thread() const {
   return std::ranges::all_of(locals_, [](const Local& local) {
     return local.memory.holds(local.block.on_this_thread().begin - local.begin);

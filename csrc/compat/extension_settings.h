@@ -16,9 +16,6 @@ class ExtensionSettings {
   /// As they are now, on this thread.
   explicit ExtensionSettings(const ExtensionVariables& variables);
 
-  /// Leaves out the variables that have changed since. Call it on the same thread.
-  void forget_changed();
-
   /// Those that all threads share.
   [[nodiscard]] bool hold() const { return shared_.holds() && environment_.holds(); }
   [[nodiscard]] bool hold_on_this_thread() const;

@@ -13,16 +13,12 @@ class WatchedMemory {
  public:
   /// As they are now.
   void add(std::span<const Extent> extents);
-  /// Leaves out what differs by now, in words of four bytes.
-  void forget_changed();
 
   /// Reads the extents in the order of their adding, up to the first that differs. With a `shift`,
   /// it reads that many bytes further on.
   [[nodiscard]] bool holds(uintptr_t shift = 0) const;
 
  private:
-  void keep(uintptr_t begin, const char* bytes, size_t count);
-
   std::vector<Extent> extents_;
   std::string bytes_;  ///< Of one extent after the other.
 };

@@ -112,7 +112,6 @@ bool Trial::passes(CapturedCall& captured) {
   const c10::cuda::CUDAGuard device(seen_.device);
   const Tensors replayed = replayed_outcome(captured);
   const Tensors eager = eager_outcome();
-  settings_.forget_changed();
   captured.extension_settings = std::move(settings_);
   if (agree(replayed, eager)) return true;
   for (int i = 0; i < kReruns; ++i) {

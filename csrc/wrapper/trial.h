@@ -18,8 +18,7 @@ class Trial {
   /// Puts back all that the call can have changed.
   void undo();
   /// Replays the captured call, and then makes the call eagerly. It is left with eager's result.
-  /// The graph gets a guard on the extensions' settings, less the variables that its capture set
-  /// up.
+  /// The graph gets a guard on the extensions' settings as they were before its capture.
   [[nodiscard]] bool passes(CapturedCall& captured);
 
   Scratch scratch;

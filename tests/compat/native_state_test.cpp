@@ -84,7 +84,6 @@ TEST(ExtensionSettings, AreThoseOfTheThreadThatAsks) {
     settings = ExtensionSettings(variables);
     thread_local_variables()[1] = 7;
     EXPECT_FALSE(settings.are_unchanged());
-    settings.forget_changed();
   }).join();
   std::thread([&] {
     EXPECT_FALSE(settings.hold_on_this_thread());
@@ -115,12 +114,11 @@ TEST(KernelEntries, ChangeWhenTheOperatorIsDefinedAnew) {
   EXPECT_FALSE(watched.holds());
 }
 
-TEST(WatchedMemory, LeavesOutOnlyTheWordsThatHaveChanged) {
-  std::array<int32_t, 3> words{};
+TEST(WatchedMemory, CoversItsExtentsAndNothingBetweenThem) {
+  std::array<int32_t, 4> words{1, 2, 3, 4};
+  const auto word = [&](size_t i) { return Extent{address(&words[i]), address(&words[i] + 1)}; };
   WatchedMemory watched;
-  watched.add(std::array{Extent{address(words.begin()), address(words.end())}});
-  words[1] = 1;
-  watched.forget_changed();
+  watched.add(std::array{word(0), word(2), word(3)});
   for (size_t i = 0; i < words.size(); ++i) {
     words[i] += 1 << 20;
     EXPECT_EQ(watched.holds(), i == 1);

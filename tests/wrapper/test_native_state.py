@@ -30,6 +30,12 @@ extern "C" void amplify(float* data, cudaStream_t stream) {
   const char* more = getenv("GAIN");
   kernel<<<1, 64, 0, stream>>>(data, gain * own_gain * (more ? atof(more) : 1));
 }
+extern "C" void amplify_anew(float* data, cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  cudaStreamIsCapturing(stream, &status);
+  if (status == cudaStreamCaptureStatusActive && gain == 2) gain = 3;
+  amplify(data, stream);
+}
 extern "C" void restart() { counted = *drawn = 0; }
 extern "C" void count(float* data, cudaStream_t stream) {
   kernel<<<1, 64, 0, stream>>>(data, ++counted > 9 ? 2 : 1);
@@ -122,6 +128,17 @@ def test_an_extension_beside_sums_with_atomics_is_replayed(amplify, no_grad):
 @pytest.mark.parametrize("setter", ["set_gain", "set_own_gain"])
 def test_a_setting_of_a_function_may_change(library, amplify, setter):
     change_the_gain(amplify, getattr(library, setter))
+
+
+def test_a_setting_that_changes_during_a_capture_is_still_guarded(library, no_grad):
+    amplify, x = on_a_tensor(library.amplify_anew), batches(1)[0]  # As another thread might.
+    fast = cg.graphed(lambda x: amplify(x.exp()))
+    library.set_gain(2)
+    for _ in range(3):
+        fast(x)
+    library.set_gain(5)
+    assert all(torch.equal(fast(x), amplify(x.exp())) for _ in range(12))
+    assert cg.explain(fast).replays >= 4
 
 
 @pytest.fixture
