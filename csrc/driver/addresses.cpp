@@ -27,12 +27,21 @@ void append_words(const void* data, size_t bytes, std::vector<uintptr_t>& words)
   }
 }
 
+/// The driver keeps a node's arguments right behind the pointers to them, and where the first one
+/// lies there can be no further pointer. Under another layout this is never true.
+bool has_no_more_than(size_t count, void* const* parameters) {
+  return count > 0 && static_cast<const void*>(parameters + count) == parameters[0];
+}
+
+/// CUDA has no call that counts parameters. It refuses a query for one too many, but that shows as
+/// an error in its log and under compute-sanitizer.
 std::vector<size_t> parameter_sizes(const Kernel& kernel) {
   std::vector<size_t> sizes;
   auto* function = static_cast<CUfunction>(kernel.function);
   auto* entry = static_cast<CUkernel>(kernel.entry);
   for (size_t offset = 0, bytes = 0; kernel.parameters != nullptr; sizes.push_back(bytes)) {
     const size_t index = sizes.size();
+    if (has_no_more_than(index, kernel.parameters)) break;
     const CUresult result = function != nullptr
                                 ? queries().function_parameter(function, index, &offset, &bytes)
                                 : queries().kernel_parameter(entry, index, &offset, &bytes);

@@ -170,6 +170,26 @@ def test_threads_get_eagers_bits_while_the_form_changes():
     assert not wrong and cg.explain(fast).replays > 0 and time.monotonic() < deadline
 
 
+@torch.no_grad()
+def call_a_model(wraps):
+    model = tiny_llama().eval()
+    model(tokens())
+    fast = cg.graphed(model) if wraps else model
+    for _ in range(8):
+        fast(tokens())
+        if wraps:
+            cg.settle(fast)
+    assert not wraps or (cg.explain(fast).replays > 0 and is_fused(fast))
+
+
+def test_the_way_to_the_fused_form_adds_no_error_to_cudas_log():
+    plain, wrapped = (
+        run_in_fresh_process(call_a_model, wraps, env={"CUDA_LOG_FILE": "stdout"})
+        for wraps in (False, True)
+    )
+    assert wrapped.count("[CUDA][E]") == plain.count("[CUDA][E]"), wrapped
+
+
 @pytest.mark.parametrize("option", ["fuse", "optimize"])
 def test_fusion_can_be_switched_off(option):
     def program(wrap):
