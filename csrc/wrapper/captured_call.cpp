@@ -64,9 +64,12 @@ bool CapturedCall::entangled(at::TensorList tensors) const {
 }
 
 bool CapturedCall::alive() const {
-  return launcher->loaded() && !recording().pool->retired() && recording().outside.holds() &&
-         (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses()) && kernels.holds() &&
-         extension_settings.hold();
+  return has_its_kernels() && !recording().pool->retired() && recording().outside.holds();
+}
+
+bool CapturedCall::has_its_kernels() const {
+  return launcher->loaded() && (!fft_plan_losses || fft_plan_losses == detail::fft_plan_losses()) &&
+         kernels.holds() && extension_settings.hold();
 }
 
 Match CapturedCall::check(at::TensorList tensors) const {

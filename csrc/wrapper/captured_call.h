@@ -85,6 +85,8 @@ struct CapturedCall {
   std::shared_ptr<Watch> watch;  ///< Must still hold after each call step.
 
  private:
+  /// Whether it can be launched, and eager would launch the same.
+  [[nodiscard]] bool has_its_kernels() const;
   /// Moves versions on, and builds the outputs.
   Tensors publish(const Outputs::Storages& storages, at::TensorList tensors);
   void mark_spent(at::TensorList built) const;

@@ -88,7 +88,10 @@ Tensors CapturedCall::call_function(Call& call, const CapturedStep& step, at::Te
                  "changed " + watch->difference().cause + ", which the rest of the call may read");
   }
   if (call.changed_arguments()) throw broken(call, "changed the call's arguments or state");
-  if (!alive()) throw broken(call, "replaced or moved a tensor that the rest of the call may use");
+  // A retired pool is no obstacle: it bars only later calls.
+  if (!recording().outside.holds()) {
+    throw broken(call, "replaced or moved a tensor that the rest of the call may use");
+  }
   return std::move(result->tensors);
 }
 
@@ -105,6 +108,9 @@ Tensors CapturedCall::run_steps(Call& call, at::TensorList tensors) {
   bool has_final_gradients = false;  // A function has set them.
   for (size_t step = 0; step <= steps.size(); ++step) {
     if (step < launches) {
+      if (step > 0 && !has_its_kernels()) {
+        throw broken(call, "dropped the graph, an FFT plan or a kernel that the call still needs");
+      }
       Copies gather;
       Copies scatter;
       add_transfers(step, tensors, all, returned, gather, scatter);

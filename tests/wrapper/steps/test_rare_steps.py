@@ -1,6 +1,7 @@
 """Call steps that touch gradients, autograd or containers, as they may do only now and then."""
 
 import itertools
+import sys
 
 import pytest
 import torch
@@ -109,3 +110,56 @@ def test_a_step_is_given_the_callers_own_container(no_grad):
         return [fast(x, statistics) for x in batches(SEGMENT_CALLS)], statistics
 
     compare(program, replayed="never")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", ["none", "middle", "end"])
+def test_a_debugger_may_keep_the_calls_frames(place, no_grad):
+    def program(wrap):
+        frames, history = [], []
+        log = cg.eager(lambda it: history.append(it.clone()))
+
+        def call(x):
+            hidden = x.exp()
+            if place == "middle":
+                log(hidden)
+            result = hidden.sin()
+            if place == "end":
+                log(result)
+            return result
+
+        def keep(frame, *_):
+            if frame.f_code is call.__code__:
+                frames.append(frame)
+
+        fast, inputs, before = wrap(call), batches(), sys.gettrace()
+        sys.settrace(keep)
+        try:
+            results = [fast(x) for x in inputs]
+        finally:
+            sys.settrace(before)
+        return results, history, [frame.f_locals["hidden"] for frame in frames]
+
+    assert "keeps a tensor that it made" in compare(program, replayed=None).explanation()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_step_may_drop_the_fft_plans_only_once_the_call_is_done_with_them(is_last, no_grad):
+    rarely = every_eighth(torch.backends.cuda.cufft_plan_cache.clear)
+
+    def call(x):
+        hidden = torch.fft.rfft(x)
+        rarely()
+        return hidden if is_last else torch.fft.irfft(hidden)
+
+    fast = cg.graphed(call)
+    *inputs, x = batches(8)
+    for earlier in inputs:
+        fast(earlier)
+    assert cg.explain(fast).replays > 0
+    if is_last:
+        assert torch.equal(fast(x), torch.fft.rfft(x))
+    else:
+        with pytest.raises(cg.GraphError, match="FFT plan"):
+            fast(x)
