@@ -32,6 +32,7 @@ from ._profile import Profile, ProfiledNode, profile
 from ._regions import region
 from ._report import FallbackWarning, Reason, Report, Segment
 from ._script import script
+from ._trust import trust_extension
 from ._values import (
     AttributeKind,
     CaptureMode,
@@ -80,5 +81,6 @@ __all__ = [
     "script",
     "select_device",
     "settle",
+    "trust_extension",
     "unwrap",
 ]

@@ -1,10 +1,16 @@
 #include "dispatch_table.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <malloc.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <unordered_map>
+
+#include "../ir/words.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -42,12 +48,65 @@ class Removals : public c10::OpRegistrationListener {
   std::unordered_map<c10::OperatorName, uint32_t> counts_;
 };
 
-/// A handle begins with a pointer to its entry. Torch has no other way to ask.
-const c10::impl::OperatorEntry& entry_of(const c10::OperatorHandle& handle) {
-  const c10::impl::OperatorEntry* entry = nullptr;
-  static_assert(sizeof handle == 2 * sizeof(void*));
-  std::memcpy(static_cast<void*>(&entry), &handle, sizeof(void*));
-  return *entry;
+/// Torch has no other way to the members of a handle or of a boxed kernel.
+template <class Pair>
+std::array<void*, 2> members_of(const Pair& pair) {
+  std::array<void*, 2> members{};
+  static_assert(sizeof pair == sizeof members);
+  std::memcpy(static_cast<void*>(members.data()), &pair, sizeof members);
+  return members;
+}
+
+/// Those that a call on the GPU may reach.
+std::vector<const c10::BoxedKernel*> gpu_kernels(const c10::OperatorName& name) {
+  std::vector<const c10::BoxedKernel*> kernels;
+  const auto handle = c10::Dispatcher::singleton().findOp(name);
+  if (!handle) return kernels;
+  const auto& entry = *static_cast<const c10::impl::OperatorEntry*>(members_of(*handle)[0]);
+  using enum c10::DispatchKey;
+  for (const c10::DispatchKey key : {CUDA, AutogradCUDA, AutocastCUDA}) {
+    if (!handle->hasComputedKernelForDispatchKey(key)) continue;
+    // Every kernel begins with its boxed form.
+    kernels.push_back(
+        reinterpret_cast<const c10::BoxedKernel*>(&entry.lookup(c10::DispatchKeySet(key))));
+  }
+  return kernels;
+}
+
+/// Null for a plain function.
+const c10::OperatorKernel* functor_of(const c10::BoxedKernel& kernel) {
+  return static_cast<const c10::OperatorKernel*>(members_of(kernel)[0]);
+}
+
+/// The members of a kernel's functor, with what its block has to spare.
+Extent members_of_functor(const c10::OperatorKernel& functor) {
+  void* block = const_cast<void*>(dynamic_cast<const void*>(&functor));
+  return {address(&functor + 1), address(block) + malloc_usable_size(block)};
+}
+
+const void* first_member(const c10::OperatorKernel& functor) {
+  const Extent members = members_of_functor(functor);
+  return members.bytes() < sizeof(void*) ? nullptr : *static_cast<void**>(pointer(members.begin));
+}
+
+/// A lambda that captures one pointer is as large as one that captures nothing. But to change what
+/// that points to, other code needs it too: if not in a variable or a handle, then in this way.
+bool shares_its_member(const c10::OperatorKernel& functor, const c10::OperatorName& name) {
+  for (const c10::OperatorName& other : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (other.getNamespace() != name.getNamespace()) continue;
+    for (const c10::BoxedKernel* kernel : gpu_kernels(other)) {
+      const c10::OperatorKernel* its = functor_of(*kernel);
+      if (its && its != &functor && first_member(*its) == first_member(functor)) return true;
+    }
+  }
+  return false;
+}
+
+void keep_for_good(const c10::BoxedKernel& kernel) {
+  static std::mutex mutex;
+  static auto& kept = *new std::map<const void*, c10::BoxedKernel>;
+  const std::lock_guard lock(mutex);
+  kept.try_emplace(functor_of(kernel), kernel);
 }
 
 }  // namespace
@@ -58,15 +117,37 @@ std::vector<Extent> kernel_entries(const c10::OperatorName& name) {
     extents.push_back({address(at), address(at) + bytes});
   };
   if (!name.name.starts_with("aten::")) add(&Removals::get().count_of(name), sizeof(uint32_t));
-  const auto handle = c10::Dispatcher::singleton().findOp(name);
-  if (!handle) return extents;
-  using enum c10::DispatchKey;
-  for (const c10::DispatchKey key : {CUDA, AutogradCUDA, AutocastCUDA}) {
-    if (!handle->hasComputedKernelForDispatchKey(key)) continue;
-    // Every kernel begins with its boxed form.
-    add(&entry_of(*handle).lookup(c10::DispatchKeySet(key)), sizeof(c10::BoxedKernel));
-  }
+  for (const c10::BoxedKernel* kernel : gpu_kernels(name)) add(kernel, sizeof *kernel);
   return extents;
+}
+
+NativeFunction native_kernels(const c10::OperatorName& name) {
+  NativeFunction function{.code = {}, .is_operator = true};
+  for (const c10::BoxedKernel* kernel : gpu_kernels(name)) {
+    function.code.push_back(members_of(*kernel)[1]);
+    const c10::OperatorKernel* functor = functor_of(*kernel);
+    if (functor == nullptr) continue;
+    const std::string_view type = typeid(*functor).name();
+    if (has_one_of(type, {"WrapFunctionIntoRuntimeFunctor_IPF", "StableIValueBoxedKernel"})) {
+      function.code.push_back(first_member(*functor));
+    } else if (!has_one_of(type, {"WrapFunctionIntoFunctor_", "PythonKernelHolder"})) {
+      const Extent members = members_of_functor(*functor);
+      keep_for_good(*kernel);
+      function.closures.push_back(
+          {members, members.bytes() <= sizeof(void*) && !shares_its_member(*functor, name)});
+    }
+  }
+  return function;
+}
+
+std::vector<uintptr_t> words_of_operator_handles() {
+  std::vector<uintptr_t> words;
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto handle = c10::Dispatcher::singleton().findOp(name);
+    if (handle) std::ranges::transform(members_of(*handle), std::back_inserter(words), address);
+  }
+  std::ranges::sort(words);
+  return words;
 }
 
 }  // namespace cudagraph_ext::detail

@@ -1,31 +1,50 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
-#include "extent.h"
+#include "loaded_library.h"
 
 namespace cudagraph_ext::detail {
 
-/// A library's thread-local variables.
-struct ThreadLocalBlock {
-  size_t module = 0;
-  size_t bytes = 0;
+/// What a C++ lambda has captured. Whoever finds one keeps it alive for good.
+struct Closure {
+  Extent words;
+  /// The lambda may have captured nothing, and then these hold whatever was there before.
+  bool may_be_padding = false;
+};
 
-  /// A thread that has not used them gets them now, with their first values.
-  [[nodiscard]] Extent on_this_thread() const;
+/// An extension's function, or an operator's kernels.
+struct NativeFunction {
+  std::vector<const void*> code;  ///< An address in each library that has some of it.
+  std::vector<Closure> closures{};
+  bool is_operator = false;
 };
 
 struct ExtensionVariables {
-  std::vector<Extent> shared;  ///< Global and static ones.
+  std::vector<Extent> shared;  ///< Global and static ones, and closures.
   std::vector<ThreadLocalBlock> thread_locals;
 
   /// Returns whether any shared ones were new.
   bool add(const ExtensionVariables& more);
 };
 
-/// The variables of the library that holds this code, and of those that it is linked with. Without
-/// any code, as for an operator, they are those of all that register operators, as the program
-/// itself may. Torch's and NVIDIA's libraries are left out. The others stay loaded from then on.
-ExtensionVariables extension_variables(const void* code);
+/// The extensions that a call runs, with the libraries that they are linked with. Torch's and
+/// NVIDIA's are left out, and the others stay loaded from then on.
+struct Extensions {
+  /// Before the function runs. `loaded` are the libraries of the process. Returns the variables
+  /// that it may read, which for an operator are those of all that register operators.
+  ExtensionVariables add(const NativeFunction& function, const std::vector<LoadedLibrary>& loaded);
+
+  ExtensionVariables variables;
+  /// The libraries and closures that may hide state from a guard, as no user has vouched for them.
+  std::vector<LoadedLibrary> untrusted;
+  std::vector<Extent> untrusted_closures;
+  bool has_untrusted_function = false;  ///< One that is no operator, so its arguments are unknown.
+};
+
+/// Vouches for the loaded libraries that have this name or path, or lie in this folder. Returns
+/// whether there are any.
+bool trust_libraries(const std::string& path);
 
 }  // namespace cudagraph_ext::detail

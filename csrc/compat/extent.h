@@ -12,6 +12,7 @@ struct Extent {
   uintptr_t end = 0;
 
   [[nodiscard]] size_t bytes() const { return end - begin; }
+  [[nodiscard]] bool has(uintptr_t at) const { return at - begin < bytes(); }
 };
 
 /// Whether a tensor's elements lie in its own storage as its strides say: it is not sparse,
@@ -36,6 +37,8 @@ inline uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_
 inline void* pointer(uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
+
+inline uintptr_t word_at(uintptr_t at) { return *static_cast<const uintptr_t*>(pointer(at)); }
 
 /// For a plain tensor.
 inline Extent extent_of(const c10::TensorImpl& tensor) {

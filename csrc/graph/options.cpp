@@ -10,6 +10,7 @@
 #include <list>
 #include <mutex>
 
+#include "../compat/extensions.h"
 #include "../driver/devices.h"
 #include "../driver/error.h"
 #include "spelling.h"
@@ -126,6 +127,12 @@ BackendOptions options() { return detail::current_options(); }
 void configure(const BackendOptions& options) {
   detail::validate(options, [](std::string name) { return name; });
   detail::published_options.store(detail::intern(options), std::memory_order_release);
+}
+
+void trust_extension(const std::string& path) {
+  if (detail::trust_libraries(path)) return;
+  throw std::invalid_argument("no loaded library is at or under " + detail::in_quotes(path) +
+                              "; import or load the extension first");
 }
 
 int select_device() {

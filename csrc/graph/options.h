@@ -46,6 +46,11 @@ struct BackendOptions {
 /// Replaces them. Throws `std::invalid_argument`, and changes nothing, if one is out of range.
 void configure(const BackendOptions& options);
 
+/// Vouches that what an extension launches follows from its arguments and variables alone, so that
+/// it is replayed even if it keeps state on the heap. `path` is a loaded library's, or a folder's
+/// with some. Throws `std::invalid_argument` if it is neither.
+void trust_extension(const std::string& path);
+
 /// The index of the GPU that the options choose. It does not become the current one.
 [[nodiscard]] int select_device();
 /// A device's (lowest, highest) priority, such as (0, -5); by default the current device's.

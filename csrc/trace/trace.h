@@ -11,8 +11,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "../compat/extension_settings.h"
 #include "../ir/instruction.h"
+#include "extension_log.h"
 #include "outside.h"
 #include "read.h"
 #include "reason.h"
@@ -60,9 +60,9 @@ struct Trace {
   bool launched = false;  ///< It launched a kernel outside any operator.
   bool drew = false;      ///< It ran an operator that may draw random numbers.
   std::vector<at::Generator> generators;  ///< Those that operators were given.
-  ExtensionVariables variables;           ///< Of the extensions that it ran, outside a capture.
-  /// And their values before it first ran each function. Null stands for any operator.
-  std::map<const void*, ExtensionSettings> settings_before;
+  ExtensionLog extension_log;             ///< Only outside a capture.
+  /// A function by which an extension has looked elsewhere, as at a file or the clock.
+  std::atomic<const char*> outside_call = nullptr;
   /// The relative rounding of its coarsest arithmetic on the GPU, if that is worse than a float's.
   double rounding = 0;
   std::unordered_set<c10::Stream> streams;  ///< Those that it recorded or awaited an event on.

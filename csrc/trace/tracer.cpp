@@ -10,6 +10,7 @@
 #include <tuple>
 #include <utility>
 
+#include "../compat/outside_calls.h"
 #include "../compat/versions.h"
 #include "fingerprint.h"
 #include "regions.h"
@@ -49,7 +50,9 @@ Tracer::Tracer(Monitor* monitor, Probe* probe)
       probe_(probe),
       region_(&current_region()),
       allocations_(current_allocations, probe == nullptr ? nullptr : &buffers_),
-      footprint_(allocations_) {}
+      footprint_(allocations_) {
+  on_outside_call = note_outside_call;
+}
 
 Tracer* Tracer::innermost() {
   return static_cast<Tracer*>(c10::ThreadLocalDebugInfo::get(compat::tracer_kind()));

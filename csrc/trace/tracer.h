@@ -127,10 +127,9 @@ class Tracer : public c10::DebugInfoBase {
 
   // What the monitor tells of work that is no operator. These are in tracer_launches.cpp.
 
-  /// Bracket a native function that launches kernels. An extension's has its name in `foreign`:
+  /// Bracket a native function that launches kernels. An extension's is given in `foreign`:
   /// it may do anything, and is trusted only if it adds to the capture.
-  /// `code` is an address in its library, if that may keep settings.
-  [[nodiscard]] uint32_t begin_launch(bool foreign, const void* code);
+  [[nodiscard]] uint32_t begin_launch(const NativeFunction* foreign);
   void end_launch(uint32_t first_node, const std::string& foreign);
   /// The call has taken the address of a plain tensor.
   void note_address(const at::Tensor& tensor);
@@ -152,7 +151,7 @@ class Tracer : public c10::DebugInfoBase {
   void start_operator(Context& context, const at::RecordFunction& event);
   void end_operator(Context& context, const at::RecordFunction& event);
   void note_arguments(Context& context, const at::RecordFunction& event);
-  void note_extension(const void* code);
+  static void note_outside_call(const char* function);
   void note_libraries(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);
   void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
   void note_transfer(Context& context, const at::RecordFunction& event);

@@ -47,7 +47,8 @@ void Tracer::note_libraries(const OperatorFacts& facts,
     trace_.rnn_dropout |= arguments[kDropout].toDouble() > 0;
   }
   if (facts.transforms) trace_.fft_plans += arguments[1].toListRef().size();
-  if (facts.foreign) note_extension(nullptr);
+  trace_.foreign |= facts.foreign;
+  if (facts.foreign && !captures()) trace_.extension_log.note_operator(facts, arguments);
   if (captures()) trace_.dispatched.insert(&facts);
   trace_.drew |= facts.draws && facts.understood;
   const at::Generator generator = generator_of(facts, arguments);

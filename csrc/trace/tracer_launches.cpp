@@ -11,21 +11,17 @@ Reason idle_reason(const std::string& name) {
                  "Have it launch on torch's current stream, or call it outside the wrapped call.");
 }
 
-/// Before its code runs. Hold the lock.
-void Tracer::note_extension(const void* code) {
-  trace_.foreign = true;
-  if (captures() || trace_.settings_before.contains(code)) return;
-  const ExtensionVariables variables = extension_variables(code);
-  trace_.settings_before.try_emplace(
-      code, trace_.variables.add(variables) ? variables : ExtensionVariables());
+void Tracer::note_outside_call(const char* function) {
+  if (Tracer* tracer = current()) tracer->trace_.outside_call = function;
 }
 
-uint32_t Tracer::begin_launch(bool foreign, const void* code) {
+uint32_t Tracer::begin_launch(const NativeFunction* foreign) {
   const auto count = probe_ == nullptr ? std::nullopt : probe_->node_count();
   if (count && Context::open == nullptr) claim_nodes(*count);
   ++open_launches_;
   const std::lock_guard lock(mutex_);
-  if (foreign) note_extension(code);
+  trace_.foreign |= foreign != nullptr;
+  if (foreign != nullptr && !captures()) trace_.extension_log.note_function(*foreign);
   trace_.launched = true;
   return count.value_or(0);
 }

@@ -131,6 +131,12 @@ struct Argument {
   std::string type;             ///< If it is neither a tensor nor none.
 };
 
+/// A number or a pointer that a call could pass to a native function, and where it is.
+struct NamedWord {
+  uintptr_t word = 0;
+  std::string name;
+};
+
 /// Thrown by a frontend that cannot take a value apart, and inside the engine.
 struct Refusal {
   Reason reason;
@@ -188,6 +194,8 @@ class Call {
     return false;
   }
   [[nodiscard]] virtual std::vector<Argument> arguments() { return {}; }
+  /// Those among its arguments and in its state, for a frontend whose monitors tell of extensions.
+  [[nodiscard]] virtual std::vector<NamedWord> words(Watch& /*watch*/) { return {}; }
   /// Whether the last run changed a container among the arguments that it was given.
   virtual bool changed_arguments() = 0;
 

@@ -14,6 +14,7 @@
 #include "../policy/sizes.h"
 #include "../trace/tracing.h"
 #include "autograd/inner_results.h"
+#include "extension_audit.h"
 #include "inputs.h"
 #include "modes.h"
 #include "toggles/skipping.h"
@@ -191,14 +192,14 @@ Verdict observe(Call& call, ObservationSettings settings) {
   if (may_store && settings.warm && !trace.objection && call.learn_stores(*before)) {
     return Unsettled{true};
   }
-  const bool changed_extension = !std::ranges::all_of(
-      trace.settings_before, [](const auto& it) { return it.second.are_unchanged(); });
+  const bool changed_extension = !trace.extension_log.settings_are_unchanged();
   const bool changed = changed_extension || before->check(call.user_call()) != Match::Holds;
   auto seen = std::make_shared<Observation>();
   seen->watch = monitor->found_new_code() ? call.watch() : before;
   if (seen->watch->warming_up()) return Unsettled{true};
   // A first call fills caches and loads libraries, as no later one does.
-  if ((changed || (trace.objection && monitor->found_new_code())) && !settings.warm) {
+  if ((changed || trace.outside_call || (trace.objection && monitor->found_new_code())) &&
+      !settings.warm) {
     return Unsettled{};
   }
 
@@ -210,6 +211,10 @@ Verdict observe(Call& call, ObservationSettings settings) {
                      "Keep that state in a tensor, or call the extension outside the wrapper.");
   }
   if (!reason && changed) reason = changed_state(*before);
+  // No watch would tell when the extension comes to be trusted.
+  if (!reason && (reason = audit_extensions(call, *seen->watch, trace))) {
+    return Fallback{FallbackKind::Segments, reason, {}, {}};
+  }
   if (!reason && (Modes::current() != modes || current_stream(call) != stream)) {
     reason = because("leaves a mode, the current stream or one of torch's flags changed",
                      "Set it outside the call, or only for a `with` block.");
@@ -249,7 +254,7 @@ Verdict observe(Call& call, ObservationSettings settings) {
   seen->device = *device;
   seen->bytes = tracer.allocations().peak_bytes() + inputs.bytes();
   seen->foreign = trace.foreign || monitor->is_native();
-  seen->variables = trace.variables;
+  seen->extensions = trace.extension_log.extensions;
   seen->holds_input = holds_input(*seen->watch, call.inputs);
   seen->recomputes = monitor->recomputes();
   seen->vetted = !monitor->found_new_code();

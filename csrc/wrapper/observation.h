@@ -35,7 +35,7 @@ struct Findings {
   /// Its capture would take in other threads' calls, through side streams or the leaves' nodes.
   bool exclusive = false;
   std::vector<WeakTensor> used;  ///< For a trial: the outside tensors that operators used.
-  ExtensionVariables variables;  ///< And where the extensions keep their settings.
+  Extensions extensions;
 
   std::vector<Read> reads;
   std::vector<OutsideStorage> undone;  ///< What a failed check must put back.

@@ -8,6 +8,7 @@
 #include "../graph/options.h"
 #include "../ir/printable.h"
 #include "cache/evacuation.h"
+#include "extension_audit.h"
 #include "recorder_state.h"
 #include "toggles/skipping.h"
 
@@ -236,6 +237,12 @@ CaptureOutcome Recorder::repeat(std::optional<Reason> reason) {
 
 CaptureOutcome record(Call& call, const Observation& seen, WrapperContext& context,
                       CaptureTurn turn, RecorderSettings settings) {
+  // A variable may have come to point to the heap since the call was observed.
+  if (auto reason = audit_extensions(seen.extensions)) {
+    std::optional(std::move(turn)).reset();
+    run_eagerly(call.padded ? call.user_call() : call);
+    return RanEagerly{std::move(reason)};
+  }
   const SkippingPause pause(call.inputs);
   return Recorder(call, seen, context, std::move(settings)).run(std::move(turn));
 }

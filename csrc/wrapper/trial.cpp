@@ -29,7 +29,10 @@ void wait_for_strays() {
 }  // namespace
 
 Trial::Trial(Call& call, const Observation& seen, const Births& more)
-    : call_(call), seen_(seen), rollback_(call.inputs, seen, more), settings_(seen.variables) {
+    : call_(call),
+      seen_(seen),
+      rollback_(call.inputs, seen, more),
+      settings_(seen.extensions.variables) {
   // A stray kernel would not wait for those copies.
   c10::cuda::getCurrentCUDAStream(seen.device).synchronize();
 }

@@ -23,8 +23,12 @@ namespace cudagraph_ext::detail {
 namespace {
 
 bool has(const ExtensionVariables& variables, const void* at) {
-  return std::ranges::any_of(variables.shared,
-                             [&](Extent it) { return address(at) - it.begin < it.bytes(); });
+  return std::ranges::any_of(variables.shared, [&](Extent it) { return it.has(address(at)); });
+}
+
+/// Without any code, those of an operator.
+ExtensionVariables extension_variables(const void* code) {
+  return Extensions().add({{code}, {}, code == nullptr}, LoadedLibrary::all());
 }
 
 at::Tensor unchanged(const at::Tensor& tensor) { return tensor; }

@@ -2,12 +2,11 @@
 
 import ctypes
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
+from native_programs import change_the_gain, nvcc, on_a_tensor
 from programs import DEVICE, WIDTH, batches, compare, mlp, run_in_fresh_process
 from torch import nn
 from torch.utils import cpp_extension
@@ -22,7 +21,6 @@ KERNEL = """
 static float gain = 1;
 static thread_local float own_gain = 1;
 static int counted = 0;
-static int* const drawn = new int();
 __global__ void kernel(float* data, float factor) { data[threadIdx.x] *= factor; }
 extern "C" void set_gain(float value) { gain = value; }
 extern "C" void set_own_gain(float value) { own_gain = value; }
@@ -36,12 +34,9 @@ extern "C" void amplify_anew(float* data, cudaStream_t stream) {
   if (status == cudaStreamCaptureStatusActive && gain == 2) gain = 3;
   amplify(data, stream);
 }
-extern "C" void restart() { counted = *drawn = 0; }
+extern "C" void restart() { counted = 0; }
 extern "C" void count(float* data, cudaStream_t stream) {
   kernel<<<1, 64, 0, stream>>>(data, ++counted > 9 ? 2 : 1);
-}
-extern "C" void draw(float* data, cudaStream_t stream) {
-  kernel<<<1, 64, 0, stream>>>(data, 1 + 1e-4 * ++*drawn);
 }
 """
 
@@ -56,38 +51,13 @@ TORCH_LIBRARY(settings, library) {
 """
 
 
-def change_the_gain(amplify, set_gain):
-    def program(wrap):
-        fast, results = wrap(lambda x: amplify(x.exp()).sin()), []
-        for gain in (2.0, 3.0, 2.0):
-            set_gain(gain)
-            results += [fast(x) for x in batches(12)]
-        return results
-
-    with torch.no_grad():
-        compare(program, at_least=24)
-
-
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gain")
     (folder / "gain.cu").write_text(KERNEL)
-    nvcc = Path(cpp_extension.CUDA_HOME) / "bin" / "nvcc"
-    flags = ["-shared", "-Xcompiler=-fPIC", "-o", "libgain.so"]
-    subprocess.run([nvcc, *flags, "gain.cu"], cwd=folder, check=True)
-    library = ctypes.CDLL(str(folder / "libgain.so"))
+    library = ctypes.CDLL(str(nvcc(folder / "libgain.so", "-shared", folder / "gain.cu")))
     library.set_gain.argtypes = library.set_own_gain.argtypes = [ctypes.c_float]
     return library
-
-
-def on_a_tensor(launch):
-    launch.argtypes = [ctypes.c_void_p] * 2
-
-    def call(tensor):
-        launch(tensor.data_ptr(), torch.cuda.current_stream().cuda_stream)
-        return tensor
-
-    return call
 
 
 @pytest.fixture
@@ -104,13 +74,6 @@ def test_a_function_that_counts_its_calls_runs_once_in_each(library, no_grad):
         return [fast(x) for x in batches(24)]
 
     assert "variable that an extension keeps" in compare(program, replayed="never").explanation()
-
-
-@pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning")
-def test_a_generator_on_the_heap_is_not_frozen(library, no_grad):
-    draw, x = on_a_tensor(library.draw), batches(1)[0]
-    fast = cg.graphed(lambda x: draw(x.exp()))
-    assert len({fast(x).sum().item() for _ in range(24)}) == 24
 
 
 def test_an_extension_beside_sums_with_atomics_is_replayed(amplify, no_grad):

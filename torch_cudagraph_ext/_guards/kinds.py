@@ -36,7 +36,7 @@ VIEWS: tuple[type, ...] = (
 
 # Native classes that tell a call nothing that changes, but through functions, which are judged.
 _INERT = """
-    builtins.object builtins.ellipsis builtins.NotImplementedType builtins.code builtins.PyCapsule
+    builtins.object builtins.ellipsis builtins.NotImplementedType builtins.code
     builtins.*Error builtins.*Warning builtins.*Exception builtins.*_descriptor
     builtins.instancemethod builtins.int builtins.float builtins.complex builtins.str builtins.bytes
     types.* typing.* _typing.* _abc.* _thread.* _random.* _queue.* _struct.* re.* *operator.*

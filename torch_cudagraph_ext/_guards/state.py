@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import datetime
 import functools
 import gc
 import logging
@@ -24,8 +25,10 @@ from .knowledge import Knowledge, ReasonFields, is_numpy_generator
 from .path import Path
 from .stores import Stores
 from .walk import Walk, Way
+from .words import Words
 
 _CACHE = type(functools.cache(len))
+_CAPSULE = type(datetime.datetime_CAPI)
 _PLAIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set, tuple})
 _CALLED_NATIVELY = {functools.partial: "func", property: "fget"}
 
@@ -75,6 +78,7 @@ class State:
             or objections.reads_encodings(knowledge)
         )
         self._paths = walk.paths
+        self._words = walk.words
         self._scripted = bool(walk.scripts)
 
     def let_go(self) -> None:
@@ -87,6 +91,13 @@ class State:
 
     def warming_up(self) -> bool:
         return objections.warming_up(self._knowledge, self._scripted)
+
+    def words(self, constants: list[object]) -> list[tuple[int, str]]:
+        """What may be an address, in the state or among these plain arguments."""
+        given = Words()
+        for constant in constants:
+            given.add(constant, Path(None, "an argument"))
+        return [*given, *self._words]
 
     def describe(self, guard: int, key: str | None) -> ReasonFields:
         """The module, the name and the user's line of a change."""
@@ -152,7 +163,9 @@ def _visit_holder(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
     """Return whether it is a native object that is no more than a way to others."""
     cls = type(value)
     if native := next((base for base in cls.__mro__ if base in LINKS), None):
-        walk.reach_all((getattr(value, link) for link in LINKS[native]), path)
+        links = (getattr(value, link) for link in LINKS[native])
+        # A capsule that a function is bound to is its closure, and no handle.
+        walk.reach_all((it for it in links if type(it) is not _CAPSULE), path)
         if native in _CALLED_NATIVELY:
             visit_code.judge_unseen_call(walk, getattr(value, _CALLED_NATIVELY[native]), path)
         if native is not cls and hasattr(value, "__dict__"):
@@ -168,6 +181,8 @@ def _visit_holder(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
             _reach_weakly(walk, value.__repr__.__self__, path, wide)
     elif issubclass(cls, VIEWS):
         walk.reach_all(gc.get_referents(value), path, wide)
+    elif cls is _CAPSULE:
+        walk.note_word(id(value), path)
     elif cls is types.CellType:
         walk.guard(GuardKind.CELL, value, None, path)
         walk.reach_all(gc.get_referents(value), path)
@@ -198,6 +213,7 @@ def _visit_object(walk: Walk, value: Any, path: Path, wide: bool) -> None:
         if not callable(value):
             name = _C._native_class_name(cls)
             walk.object(f"uses a {name}, whose state cannot be watched", path)
+        walk.note_word(id(value), path)  # One that is called is its own handle.
     if callable(value) and not (_C._HAS_CALL_EVENTS or is_inert(cls)):
         visit_code.judge_unseen_call(walk, value, path)
     if issubclass(cls, torch.nn.Module) or not authors.is_compiler(cls.__module__):

@@ -46,6 +46,8 @@ def visit_contents(walk: Walk, value: Any, path: Path, wide: bool) -> bool:
         for index, item in enumerate(list(value)):
             if type(item) not in COMPARED_TYPES:
                 walk.reach(item, Path(path, index, path.module), wide)
+            elif type(item) is int:
+                walk.note_word(item, path)
     elif (size := buffer_bytes(value)) is not None:
         _visit_buffer(walk, value, size, path)
     else:
@@ -67,7 +69,8 @@ def _visit_dict(walk: Walk, value: dict[Any, Any], path: Path, wide: bool) -> No
     for key, item in list(dict.items(value)):
         label = key if type(key) in (str, int) else "..."
         module = f"{path.module}.{key}".lstrip(".") if children else path.module
-        walk.reach(key, path)
+        if type(key) is not int:  # Often an `id`, which is no handle.
+            walk.reach(key, path)
         if type(key) is str and key in walk.unwatched.get(id(value), ()):
             continue
         named = all_named or key in walk.names.wide or str(key).isdigit()
@@ -82,6 +85,8 @@ def _visit_buffer(walk: Walk, value: Any, size: int, path: Path) -> None:
         _visit_slot(walk, value, type(value), "shape", path)
     if getattr(value, "dtype", None) == "object":
         walk.reach_all(value.flat, path)
+    else:
+        walk.note_word(memoryview(value).tobytes(), path)
     return None
 
 

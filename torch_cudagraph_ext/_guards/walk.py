@@ -13,6 +13,7 @@ from .containers import COMPARED_TYPES
 from .kinds import is_record
 from .knowledge import Knowledge, ReasonFields
 from .path import Path
+from .words import Words
 
 _MAX_OBJECTS = 500_000
 
@@ -72,6 +73,7 @@ class Walk:
         """The ids of their code."""
         self.unrun: list[tuple[CodeType, dict[str, Any]]] = []
         self.mentioned: set[str] = set()
+        self.words = Words()
 
         self._guards: list[tuple[GuardKind, object, object]] = []
         self._seen: dict[tuple[int, bool], object] = {}
@@ -129,6 +131,12 @@ class Walk:
     def reach(self, value: Any, path: Path, wide: bool = False, way: Way | None = None) -> None:
         if type(value) not in COMPARED_TYPES:
             self._open[self.way if way is None else way].append(Visit(value, path, wide))
+        elif type(value) is int:
+            self.note_word(value, path)
+
+    def note_word(self, value: int | bytes, path: Path) -> None:
+        if self.way != Way.LIBRARYS:
+            self.words.add(value, path)
 
     def watch_counters(self, holder: dict[str, Any]) -> None:
         """For a dict whose values may be read with no name in any code."""
@@ -154,7 +162,7 @@ class Walk:
         for name in list(attributes) if names is None else attributes.keys() & names:
             value = self.watched_item(attributes, name)
             cls: type = type(value)
-            if cls not in COMPARED_TYPES:
+            if cls is int or cls not in COMPARED_TYPES:
                 leads_on = all_wide or (
                     wide and (name in self.names.wide or name == "_modules" or is_record(cls))
                 )

@@ -228,6 +228,7 @@ void bind_options(py::module_& module) {
     });
     configure(wanted);
   });
+  module.def("_trust_extension", &trust_extension);
   module.def("select_device", &select_device,
              "The index of the GPU that the options choose. It does not become the current one.");
   module.def(

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "../../trace/tracing.h"
+#include "../../wrapper/extension_audit.h"
 #include "../../wrapper/modes.h"
 #include "python_call.h"
 
@@ -38,6 +39,7 @@ py::tuple trace(py::handle callee, const py::tuple& values) {
     const auto watch = call.watch();
     auto objection = watch->objection() ? watch->objection() : tracing->trace().objection;
     if (!objection) objection = watch->objection_to_copies(call.inputs);
+    if (!objection) objection = audit_extensions(call, *watch, tracing->trace());
     try {
       const Result result = call.take_result(*watch);
       call.set_result(*result.shape, result.tensors);

@@ -93,6 +93,22 @@ bool is_bound(const PyCFunctionObject& function) {
          !std::string_view(Py_TYPE(self)->tp_name).starts_with("pybind11_builtins.pybind11_detail");
 }
 
+/// Null unless it is a function of pybind11's. Its `data` lies in the same place in every version.
+const py::detail::function_record* record_of(PyObject* callable) {
+  PyObject* self = PyCFunction_Check(callable) ? PyCFunction_GET_SELF(callable) : nullptr;
+  if (self == nullptr) return nullptr;
+  if (has_one_of(Py_TYPE(self)->tp_name, {"pybind11_detail_function_record"})) {
+    return reinterpret_cast<py::detail::function_record_PyObject*>(self)->cpp_func_rec;
+  }
+  if (!PyCapsule_CheckExact(self)) return nullptr;
+  const auto* record = static_cast<const py::detail::function_record*>(
+      PyCapsule_GetPointer(self, PyCapsule_GetName(self)));
+  const PyMethodDef& method = *reinterpret_cast<PyCFunctionObject*>(callable)->m_ml;
+  return method.ml_flags == (METH_VARARGS | METH_KEYWORDS) && record->name == method.ml_name
+             ? record
+             : nullptr;
+}
+
 std::string owner_of(PyCFunctionObject& function) {
   PyObject* self = function.m_self;
   if (self != nullptr && PyModule_Check(self)) return text_attribute(self, "__name__");
@@ -195,6 +211,24 @@ const void* NativeCall::code() const {
   const std::string module_name = text_attribute(callable, "__module__");
   PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), module_name.c_str());
   return module != nullptr && PyModule_Check(module) ? PyModule_GetDef(module) : nullptr;
+}
+
+NativeFunction NativeCall::function() const {
+  NativeFunction function{{code()}};
+  const py::detail::function_record* record = record_of(callable);
+  PyObject* self = PyCFunction_Check(callable) ? PyCFunction_GET_SELF(callable) : nullptr;
+  if (record == nullptr && (self == nullptr || !PyCapsule_CheckExact(self))) return function;
+  static const py::handle kept = PySet_New(nullptr);
+  PySet_Add(kept.ptr(), callable);
+  // A capsule's pointer follows its head.
+  if (record == nullptr)
+    function.closures.push_back({{address(self + 1), address(self + 1) + sizeof(void*)}});
+  // The overloads follow at a place that only our own version is known to have.
+  const bool is_ours = py::detail::is_function_record_PyObject(self);
+  for (; record != nullptr; record = is_ours ? record->next : nullptr) {
+    function.closures.push_back({{address(&record->data), address(&record->data + 1)}});
+  }
+  return function;
 }
 
 Reason objection_to(NativeRole role, const std::string& name) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "../../compat/extensions.h"
 #include "../../trace/reason.h"
 #include "held.h"
 
@@ -55,6 +56,8 @@ struct NativeCall {
   [[nodiscard]] NativeRole role(std::string_view name) const;
   /// An address in the library that holds its code. Null for a class.
   [[nodiscard]] const void* code() const;
+  /// That, with the closures of a function of pybind11's.
+  [[nodiscard]] NativeFunction function() const;
 };
 
 /// The dotted name of a class's first native base; "builtins.object" for a plain Python class.

@@ -52,6 +52,15 @@ class KeptCall final : public PythonCall, public Held {
   std::shared_ptr<Outline> outline_;
 };
 
+/// The plain values in it, and the classes of its containers.
+py::list constants_of(const Outline& outline) {
+  py::list constants;
+  for (const Outline::Item& item : outline.items) {
+    if (item.object) constants.append(item.object);
+  }
+  return constants;
+}
+
 }  // namespace
 
 void PythonCall::run_on(py::handle function, std::span<PyObject* const> values) {
@@ -171,15 +180,16 @@ std::shared_ptr<Watch> PythonCall::watch() {
   });
   py::list arguments;
   for (const py::object& object : objects) arguments.append(object);
-  py::list constants;
-  for (const Outline::Item& item : outline().items) {
-    if (item.object) constants.append(item.object);
-  }
   // A backward pass finds the places as they are, so for a kept call they are watched.
-  return Held::make<PythonWatch>(
-      callee().held,
-      callee().info.attr("state")(arguments, constants, has_stores ? stores_ : py::none()), objects,
-      inputs);
+  return Held::make<PythonWatch>(callee().held,
+                                 callee().info.attr("state")(arguments, constants_of(outline()),
+                                                             has_stores ? stores_ : py::none()),
+                                 objects, inputs);
+}
+
+std::vector<NamedWord> PythonCall::words(Watch& watch) {
+  const py::gil_scoped_acquire gil;
+  return static_cast<PythonWatch&>(watch).words(constants_of(outline()));
 }
 
 std::unique_ptr<EffectMonitor> PythonCall::make_monitor() {

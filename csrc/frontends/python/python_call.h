@@ -17,6 +17,7 @@ class PythonCall : public CallWithObjects {
   Result take_result(Watch& watch) override;
   Tensors result_tensors(Watch& watch) override;
   Tensors peek_result() override;
+  std::vector<NamedWord> words(Watch& watch) override;
   std::shared_ptr<Watch> watch() override;
   std::unique_ptr<EffectMonitor> make_monitor() override;
   std::unique_ptr<EffectMonitor> make_name_monitor() override;

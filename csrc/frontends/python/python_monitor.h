@@ -80,7 +80,7 @@ class PythonMonitor : public EffectMonitor {
     py::object callable;
     std::string name;
     NativeRole role;
-    const void* code;  ///< Only of an extension that is not listed.
+    NativeFunction function;  ///< Empty but for an extension that is not listed.
   };
 
   /// A native call in progress whose return matters.

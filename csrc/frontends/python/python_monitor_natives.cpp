@@ -82,13 +82,14 @@ const PythonMonitor::KnownNative& PythonMonitor::know(const NativeCall& call) {
   if (known != found_->natives.end()) return known->second;
   std::string name = call.name();
   const NativeRole role = call.role(name);
-  const void* code = role == NativeRole::Extension && !listed_role(name) ? call.code() : nullptr;
+  const bool unlisted = role == NativeRole::Extension && !listed_role(name);
   scripted_ |= starts_with_one_of(name, {"torch._C.Script", "torch.Script"});
   exposed_memory_ |= has_one_of(name, {"data_ptr", "dlpack", "_share_"});
   // A bound method has its code in a class, and holding it would hold its `self`.
   const bool bound = PyCFunction_Check(call.callable) && call.subject != nullptr &&
                      call.subject == PyCFunction_GET_SELF(call.callable);
-  KnownNative native{bound ? py::object() : borrowed(call.callable), std::move(name), role, code};
+  KnownNative native{bound ? py::object() : borrowed(call.callable), std::move(name), role,
+                     unlisted ? call.function() : NativeFunction()};
   return found_->natives.emplace(call.key, std::move(native)).first->second;
 }
 
@@ -115,8 +116,9 @@ void PythonMonitor::on_native(const NativeCall& call, PyFrameObject* frame) {
   if (launches || native.role == NativeRole::SetsStream) {
     launched_extension_ |= foreign;
     if (foreign) self_contained_ = false;
-    const uint32_t first =
-        launches && tracer != nullptr ? tracer->begin_launch(foreign, native.code) : 0;
+    const uint32_t first = launches && tracer != nullptr
+                               ? tracer->begin_launch(foreign ? &native.function : nullptr)
+                               : 0;
     found_->open_calls[std::this_thread::get_id()].push_back(
         {frame, &native, launches, foreign, first});
   } else if (judges_) {

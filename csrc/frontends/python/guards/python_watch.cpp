@@ -90,6 +90,15 @@ bool PythonWatch::covers(PyObject* object) const {
   return THPVariable_Check(object) ? holds(THPVariable_Unpack(object)) : snapshot_.covers(object);
 }
 
+std::vector<NamedWord> PythonWatch::words(const py::list& constants) const {
+  std::vector<NamedWord> found;
+  for (const py::handle item : state_.attr("words")(constants)) {
+    const auto fields = item.cast<py::tuple>();
+    found.push_back({fields[0].cast<uintptr_t>(), fields[1].cast<std::string>()});
+  }
+  return found;
+}
+
 Match PythonWatch::check_python(const CallWithObjects& call) {
   differing_script_ = nullptr;
   argument_differs_ = true;

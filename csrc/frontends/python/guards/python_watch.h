@@ -38,6 +38,8 @@ class PythonWatch : public Watch, public Held {
   int traverse(visitproc visit, void* arg) const override;
 
   [[nodiscard]] bool covers(PyObject* object) const;
+  /// Those in the state, and among these plain arguments.
+  [[nodiscard]] std::vector<NamedWord> words(const py::list& constants) const;
   [[nodiscard]] Snapshot& snapshot() { return snapshot_; }
 
  private:

@@ -1,0 +1,157 @@
+#include "heap_state.h"
+
+#include <c10/util/Type.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cinttypes>
+#include <cstdio>
+#include <fstream>
+#include <map>
+#include <mutex>
+
+#include "../ir/words.h"
+#include "dispatch_table.h"
+#include "symbol_table.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+/// Calls `visit` with the place of each aligned word that is not zero, until it returns true.
+bool any_word(Extent extent, auto visit) {
+  constexpr size_t kWord = sizeof(uintptr_t);
+  for (uintptr_t at = (extent.begin + kWord - 1) & -kWord; at + kWord <= extent.end; at += kWord) {
+    if (word_at(at) != 0 && visit(at)) return true;
+  }
+  return false;
+}
+
+/// Whether it is one that the headers of torch, pybind11 or CUDA give an extension. Those hold
+/// registrations and types, and nothing of its author's.
+bool is_bookkeeping(std::string_view name) {
+  if (has_one_of(name, {"TORCH_LIBRARY"}) && has_one_of(name, {"_static_init_"})) return true;
+  if (has_one_of(name, {"__cudaFatCubinHandle", "__nv_fatbinhandle", "__nv_cudaEntityRegister"}) ||
+      starts_with_one_of(name, {"libcudart_static_", "__cudart", "DW.ref."})) {
+    return true;
+  }
+  // The namespace follows the marks of a mangled name, a local variable and a qualified name.
+  const std::string_view scope = name.substr(std::min(name.size(), name.find_first_not_of("_ZNK")));
+  return name.starts_with("_Z") &&
+         starts_with_one_of(scope, {"3c10", "8pybind11", "6cudart", "3cub", "6thrust"});
+}
+
+/// A static Python class, or the definition of a module.
+bool is_python_definition(Extent variable) {
+  Dl_info type{};
+  return variable.bytes() > 2 * sizeof(void*) &&
+         dladdr(pointer(word_at(variable.begin + sizeof(void*))), &type) != 0 &&
+         type.dli_sname != nullptr &&
+         is_one_of(type.dli_sname, {"PyType_Type", "PyModuleDef_Type"});
+}
+
+const std::vector<VariableSymbol>& symbols_of(const LoadedLibrary& pinned) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<uintptr_t, std::vector<VariableSymbol>>;
+  const std::lock_guard lock(mutex);
+  const auto [entry, is_new] = known.try_emplace(pinned.base);
+  if (is_new) entry->second = variable_symbols(pinned);
+  return entry->second;
+}
+
+class HeapSearch {
+ public:
+  explicit HeapSearch(const Extensions& extensions) : extensions_(extensions) {}
+
+  std::optional<HeapState> run() {
+    for (const LoadedLibrary& library : extensions_.untrusted) {
+      for (const Extent variables : library.variables()) {
+        if (search(library, variables, false)) return found_;
+      }
+      const ThreadLocalBlock& block = library.thread_locals;
+      if (block.bytes > 0 && search(library, block.on_this_thread(), true)) return found_;
+    }
+    for (const Extent closure : extensions_.untrusted_closures) {
+      if (any_word(closure, [&](uintptr_t at) { return memory_.is_heap(word_at(at)); })) {
+        return HeapState{HeapState::Kind::Closure, "", extensions_.untrusted.front().file()};
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  /// As a plug-in is, which the extension has loaded by itself.
+  [[nodiscard]] bool is_unguarded(const LoadedLibrary& library) const {
+    const auto is_guarded = [&](Extent it) {
+      return std::ranges::count(extensions_.variables.shared, it.begin, &Extent::begin) > 0;
+    };
+    return !library.is_program() && !library.is_runtime() && !library.is_torchs_or_nvidias() &&
+           std::ranges::none_of(library.variables(), is_guarded);
+  }
+
+  bool search(const LoadedLibrary& library, Extent variables, bool are_thread_local) {
+    const uintptr_t origin = are_thread_local ? variables.begin : library.base;
+    const Extent loaders = library.loaders_words();
+    return any_word(variables, [&](uintptr_t at) {
+      const uintptr_t word = word_at(at);
+      if (library.holds(word) || variables.has(word) || loaders.has(at)) return false;
+      const LoadedLibrary* other = memory_.library_at(word);
+      if (other != nullptr ? !is_unguarded(*other) : !memory_.is_heap(word)) return false;
+      if (points_to_operator(word)) return false;
+      const auto& symbols = symbols_of(library);
+      const auto symbol = std::ranges::find_if(symbols, [&](const VariableSymbol& it) {
+        return it.is_thread_local == are_thread_local && it.offsets.has(at - origin);
+      });
+      if (symbol == symbols.end()) {
+        found_ = {HeapState::Kind::Unnamed, "", library.file()};
+        return other == nullptr;  // Else it is a slot of the loader's.
+      }
+      found_ = {HeapState::Kind::Variable, c10::demangle(symbol->name.c_str()), library.file()};
+      if (!symbol->name.starts_with("_Z")) found_.variable = symbol->name;
+      return !is_bookkeeping(symbol->name) &&
+             !is_python_definition({origin + symbol->offsets.begin, origin + symbol->offsets.end});
+    });
+  }
+
+  /// As a static `OperatorHandle` does. The operator is traced when it is called.
+  bool points_to_operator(uintptr_t word) {
+    if (operators_.empty()) operators_ = words_of_operator_handles();
+    return std::ranges::binary_search(operators_, word);
+  }
+
+  const Extensions& extensions_;
+  HostMemory memory_;
+  std::vector<uintptr_t> operators_;
+  HeapState found_;
+};
+
+}  // namespace
+
+HostMemory::HostMemory() {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    Extent it;
+    char access = '-';
+    std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %c", &it.begin, &it.end, &access);
+    if (access == 'r') readable_.push_back(it);
+  }
+  std::ranges::sort(readable_, {}, &Extent::end);
+}
+
+bool HostMemory::is_readable(uintptr_t at) const {
+  const auto found = std::ranges::upper_bound(readable_, at, {}, &Extent::end);
+  return found != readable_.end() && found->has(at);
+}
+
+const LoadedLibrary* HostMemory::library_at(uintptr_t at) const {
+  if (!is_readable(at)) return nullptr;
+  const auto found = std::ranges::find_if(libraries_, [&](auto& it) { return it.holds(at); });
+  return found == libraries_.end() ? nullptr : &*found;
+}
+
+bool HostMemory::is_heap(uintptr_t at) const { return is_readable(at) && !library_at(at); }
+
+std::optional<HeapState> find_heap_state(const Extensions& extensions) {
+  return extensions.untrusted.empty() ? std::nullopt : HeapSearch(extensions).run();
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "loaded_library.h"
+
+namespace cudagraph_ext::detail {
+
+struct VariableSymbol {
+  std::string name;  ///< Mangled.
+  Extent offsets;    ///< From the library's base, or from the start of a thread's block.
+  bool is_thread_local = false;
+};
+
+/// A library's variables, by the symbol table in its file. There are none if it is stripped, or if
+/// that file has gone or is another one now.
+std::vector<VariableSymbol> variable_symbols(const LoadedLibrary& library);
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,65 @@
+#include "extension_audit.h"
+
+#include <c10/util/Type.h>
+
+#include "../compat/heap_state.h"
+#include "../ir/printable.h"
+#include "../trace/operator_facts.h"
+
+namespace cudagraph_ext::detail {
+namespace {
+
+Reason unguarded(const std::string& cause, const std::string& file) {
+  return because(printable(cause),
+                 "If that never changes what it launches, call cg.trust_extension(" +
+                     in_quotes(file) + ") first.");
+}
+
+std::optional<std::string> find_handle(Call& call, Watch& watch, const ExtensionLog& log) {
+  const HostMemory memory;
+  for (const auto& [word, facts] : log.arguments) {
+    if (memory.is_heap(word)) return "an argument of " + facts->name;
+  }
+  if (!log.extensions.has_untrusted_function) return std::nullopt;
+  for (const NamedWord& it : call.words(watch)) {
+    if (memory.is_heap(it.word)) return it.name;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Reason> audit_extensions(const Extensions& extensions) {
+  const std::optional<HeapState> state = find_heap_state(extensions);
+  if (!state) return std::nullopt;
+  const std::string library = state->file.substr(state->file.rfind('/') + 1);
+  if (state->kind == HeapState::Kind::Unnamed) {
+    return unguarded(
+        "runs an extension that may keep state on the heap, and has no symbols to tell (" +
+            library + ")",
+        state->file);
+  }
+  const std::string holder =
+      state->kind == HeapState::Kind::Closure ? "a lambda's capture" : state->variable;
+  return unguarded(
+      "runs an extension that keeps state on the heap (" + holder + " in " + library + ")",
+      state->file);
+}
+
+std::optional<Reason> audit_extensions(Call& call, Watch& watch, const Trace& trace) {
+  const Extensions& extensions = trace.extension_log.extensions;
+  if (extensions.untrusted.empty()) return std::nullopt;
+  if (auto reason = audit_extensions(extensions)) return reason;
+  const std::string file = extensions.untrusted.front().file();
+  if (const char* function = trace.outside_call) {
+    const std::string name = function[0] == '_' ? c10::demangle(function) : function;
+    return unguarded(
+        "runs an extension that looks beyond its arguments and variables (" + name + ")", file);
+  }
+  if (const auto handle = find_handle(call, watch, trace.extension_log)) {
+    return unguarded("may give an extension a handle to state on the heap (" + *handle + ")", file);
+  }
+  return std::nullopt;
+}
+
+}  // namespace cudagraph_ext::detail

@@ -1,0 +1,116 @@
+"""The state in an extension's lambdas, objects and handles, with pybind11 and as operators."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+from native_programs import change_the_gain
+from programs import ON_GPU, Watched, batches, randn, run_in_fresh_process
+from torch.utils import cpp_extension
+
+import torch_cudagraph_ext as cg
+
+SOURCE = """
+#include <torch/extension.h>
+using at::Tensor;
+const char* const volatile kGpuLibrary = "libcuda";  // It launches through ATen alone.
+static double gain = 1;
+Tensor plain(const Tensor& x) { return x * gain; }
+Tensor dispatched(const Tensor& x) {
+  static auto op = c10::Dispatcher::singleton().findSchemaOrThrow("closures::plain", "");
+  return op.typed<decltype(plain)>().call(x);
+}
+struct Gain : torch::CustomClassHolder { double value = 1; };
+enum class Mode { Fast, Exact };
+
+template <class Define>
+void define_all(Define def) {
+  def("set_plain", [](double value) { gain = value; });
+  def("plain", &plain);
+  def("dispatched", &dispatched);
+  def("stateless", [](const Tensor& x, std::optional<std::vector<int64_t>>) { return plain(x); });
+  auto shared = std::make_shared<double>(1);
+  def("set_shared", [shared](double value) { *shared = value; });
+  def("shared", [shared](const Tensor& x) { return x * *shared; });
+  auto* raw = new double(1);
+  def("set_raw", [raw](double value) { *raw = value; });
+  def("raw", [raw](const Tensor& x) { return x * *raw; });
+  def("create", [] { return reinterpret_cast<int64_t>(new double(1)); });
+  def("set_handle", [](int64_t at, double value) { *reinterpret_cast<double*>(at) = value; });
+  def("handle", [](int64_t at, const Tensor& x) { return x * *reinterpret_cast<double*>(at); });
+}
+
+TORCH_LIBRARY(closures, library) {
+  define_all([&](const char* name, auto function) { library.def(name, std::move(function)); });
+}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  define_all([&](const char* name, auto function) { module.def(name, std::move(function)); });
+  py::enum_<Mode>(module, "Mode").value("FAST", Mode::Fast);
+  py::class_<Gain>(module, "Gain").def(py::init()).def_readwrite("value", &Gain::value)
+      .def("__call__", [](const Gain& self, const Tensor& x) { return x * self.value; });
+  module.def("configured", [](const Tensor& x, py::object it) {
+    return x * it.attr("strength").cast<double>();
+  });
+  module.def("capsule", [] { return py::capsule(new double(1)); });
+  module.def("set_in", [](py::capsule it, double value) { *it.get_pointer<double>() = value; });
+  module.def("inside", [](py::capsule it, const Tensor& x) {
+    return x * *it.get_pointer<double>();
+  });
+}
+"""
+
+
+@dataclasses.dataclass
+class Config:
+    strength: float = 1
+
+
+def cases_of(api):
+    """A call, what changes its gain, and a part of the reason against it."""
+    handle = api.create()
+    plain, dispatched, stateless = api.plain, api.dispatched, api.stateless
+    shared, raw, with_handle = api.shared, api.raw, api.handle
+    yield lambda x: plain(x), api.set_plain, ""
+    yield lambda x: dispatched(x), api.set_plain, ""
+    yield lambda x: stateless(x, [1]), api.set_plain, ""
+    yield lambda x: shared(x), api.set_shared, "a lambda's capture"
+    yield lambda x: raw(x), api.set_raw, "a lambda's capture"
+    yield lambda x: with_handle(handle, x), functools.partial(api.set_handle, handle), "a handle"
+
+
+def python_cases_of(module):
+    gain, config, capsule = module.Gain(), Config(), module.capsule()
+    yield lambda x: gain(x), functools.partial(setattr, gain, "value"), "a handle"
+    yield (
+        lambda x: module.configured(x, config),
+        functools.partial(setattr, config, "strength"),
+        "PyObject_GetAttr",
+    )
+    yield lambda x: module.inside(capsule, x), functools.partial(module.set_in, capsule), "a handle"
+
+
+@torch.no_grad()
+def try_each_way_to_keep_a_gain(folder):
+    options = {"no_implicit_headers": True, "build_directory": folder}
+    module = cpp_extension.load_inline("closures", SOURCE, **options)
+    cases = [*cases_of(module), *cases_of(torch.ops.closures), *python_cases_of(module)]
+    for index, (call, set_gain, reason) in enumerate(cases):
+        call(batches(1)[0])
+        objection = Watched(call, batches(1)[0]).objection
+        assert reason in objection and bool(reason) == bool(objection), (index, objection)
+        if ON_GPU:
+            change_the_gain(call, set_gain, replayed=not reason)
+    cg.trust_extension(module)
+    assert [Watched(call, batches(1)[0]).objection for call, _, _ in cases] == [""] * len(cases)
+
+
+def test_only_a_gain_that_is_guarded_is_replayed(tmp_path):
+    run_in_fresh_process(try_each_way_to_keep_a_gain, str(tmp_path), timeout=400)
+
+
+def test_the_operators_of_torchvision_keep_no_state(no_grad):
+    ops = pytest.importorskip("torchvision.ops")
+    boxes = randn(1, 5).abs().mul(0)
+    assert Watched(lambda x: ops.roi_pool(x, boxes, 2), randn(1, 2, 8, 8)).objection == ""
