@@ -7,6 +7,7 @@
 #include <set>
 
 #include "outside_calls.h"
+#include "symbol_table.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -54,6 +55,19 @@ void add_with_dependencies(const LoadedLibrary& library, const std::vector<Loade
   }
 }
 
+/// All but the one in which pybind11 counts references, in any build without `NDEBUG`.
+void add_thread_locals(const LoadedLibrary& library, std::vector<ThreadLocalBlock>& to) {
+  const ThreadLocalBlock& all = library.thread_locals;
+  if (all.bytes == 0) return;
+  const auto& symbols = variable_symbols(library);
+  const auto counter = std::ranges::find(
+      symbols, "_ZZN8pybind116handle15inc_ref_counterEmE7counter", &VariableSymbol::name);
+  const Extent left_out = counter == symbols.end() ? Extent() : counter->offsets;
+  for (const Extent part : {Extent{0, left_out.begin}, {left_out.end, all.bytes}}) {
+    if (part.begin < part.end) to.push_back({all.module, part.bytes(), part.begin});
+  }
+}
+
 }  // namespace
 
 bool ExtensionVariables::add(const ExtensionVariables& more) {
@@ -62,9 +76,7 @@ bool ExtensionVariables::add(const ExtensionVariables& more) {
     if (std::ranges::count(shared, extent.begin, &Extent::begin) == 0) shared.push_back(extent);
   }
   for (const ThreadLocalBlock& block : more.thread_locals) {
-    if (std::ranges::count(thread_locals, block.module, &ThreadLocalBlock::module) == 0) {
-      thread_locals.push_back(block);
-    }
+    if (std::ranges::count(thread_locals, block) == 0) thread_locals.push_back(block);
   }
   return shared.size() > count;
 }
@@ -91,7 +103,7 @@ ExtensionVariables Extensions::add(const NativeFunction& function,
   ExtensionVariables own;
   for (const LoadedLibrary* library : guarded) {
     std::ranges::copy(library->variables(), std::back_inserter(own.shared));
-    if (library->thread_locals.bytes > 0) own.thread_locals.push_back(library->thread_locals);
+    add_thread_locals(*library, own.thread_locals);
   }
   for (const Closure& closure : function.closures) {
     own.shared.push_back(closure.words);

@@ -7,8 +7,6 @@
 #include <cinttypes>
 #include <cstdio>
 #include <fstream>
-#include <map>
-#include <mutex>
 
 #include "../ir/words.h"
 #include "dispatch_table.h"
@@ -16,6 +14,10 @@
 
 namespace cudagraph_ext::detail {
 namespace {
+
+/// A program that is not position-independent has its heap below this, where a size or a float may
+/// pass for an address.
+constexpr uintptr_t kLowEnd = uintptr_t{1} << 32;
 
 /// Calls `visit` with the place of each aligned word that is not zero, until it returns true.
 bool any_word(Extent extent, auto visit) {
@@ -30,6 +32,7 @@ bool any_word(Extent extent, auto visit) {
 /// registrations and types, and nothing of its author's.
 bool is_bookkeeping(std::string_view name) {
   if (has_one_of(name, {"TORCH_LIBRARY"}) && has_one_of(name, {"_static_init_"})) return true;
+  if (has_one_of(name, {"__device_stub__"}) && name.ends_with("8__handle")) return true;
   if (has_one_of(name, {"__cudaFatCubinHandle", "__nv_fatbinhandle", "__nv_cudaEntityRegister"}) ||
       starts_with_one_of(name, {"libcudart_static_", "__cudart", "DW.ref."})) {
     return true;
@@ -47,15 +50,6 @@ bool is_python_definition(Extent variable) {
          dladdr(pointer(word_at(variable.begin + sizeof(void*))), &type) != 0 &&
          type.dli_sname != nullptr &&
          is_one_of(type.dli_sname, {"PyType_Type", "PyModuleDef_Type"});
-}
-
-const std::vector<VariableSymbol>& symbols_of(const LoadedLibrary& pinned) {
-  static std::mutex mutex;
-  static auto& known = *new std::map<uintptr_t, std::vector<VariableSymbol>>;
-  const std::lock_guard lock(mutex);
-  const auto [entry, is_new] = known.try_emplace(pinned.base);
-  if (is_new) entry->second = variable_symbols(pinned);
-  return entry->second;
 }
 
 class HeapSearch {
@@ -97,7 +91,7 @@ class HeapSearch {
       const LoadedLibrary* other = memory_.library_at(word);
       if (other != nullptr ? !is_unguarded(*other) : !memory_.is_heap(word)) return false;
       if (points_to_operator(word)) return false;
-      const auto& symbols = symbols_of(library);
+      const auto& symbols = variable_symbols(library);
       const auto symbol = std::ranges::find_if(symbols, [&](const VariableSymbol& it) {
         return it.is_thread_local == are_thread_local && it.offsets.has(at - origin);
       });
@@ -105,6 +99,7 @@ class HeapSearch {
         found_ = {HeapState::Kind::Unnamed, "", library.file()};
         return other == nullptr;  // Else it is a slot of the loader's.
       }
+      if (!symbol->offsets.has(at - origin + sizeof word - 1)) return false;  // It is too small.
       found_ = {HeapState::Kind::Variable, c10::demangle(symbol->name.c_str()), library.file()};
       if (!symbol->name.starts_with("_Z")) found_.variable = symbol->name;
       return !is_bookkeeping(symbol->name) &&
@@ -148,7 +143,24 @@ const LoadedLibrary* HostMemory::library_at(uintptr_t at) const {
   return found == libraries_.end() ? nullptr : &*found;
 }
 
-bool HostMemory::is_heap(uintptr_t at) const { return is_readable(at) && !library_at(at); }
+/// By the sizes that `malloc` keeps before a block and before the next one.
+bool HostMemory::starts_block(uintptr_t at) const {
+  constexpr uintptr_t kFlags = 7;
+  constexpr uintptr_t kPreviousInUse = 1;
+  const auto header = [&](uintptr_t block) {
+    return is_readable(block - sizeof block) ? word_at(block - sizeof block) : 0;
+  };
+  const auto is_size = [](uintptr_t it) { return it >= 32 && it < kLowEnd && (it & 14) == 0; };
+  const uintptr_t next = at + (header(at) & ~kFlags);
+  return is_size(header(at)) && is_size(header(next)) && (header(next) & kPreviousInUse) != 0;
+}
+
+bool HostMemory::is_heap(uintptr_t at) const {
+  if (!is_readable(at) || library_at(at) != nullptr) return false;
+  if (at >= kLowEnd) return true;
+  const bool is_round = at % 4096 == 0 || at % 1'000'000 == 0;
+  return at % sizeof at == 0 && (!is_round || starts_block(at));
+}
 
 std::optional<HeapState> find_heap_state(const Extensions& extensions) {
   return extensions.untrusted.empty() ? std::nullopt : HeapSearch(extensions).run();

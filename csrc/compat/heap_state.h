@@ -22,6 +22,7 @@ class HostMemory {
 
  private:
   [[nodiscard]] bool is_readable(uintptr_t at) const;
+  [[nodiscard]] bool starts_block(uintptr_t at) const;
 
   std::vector<Extent> readable_;  ///< In order.
   std::vector<LoadedLibrary> libraries_ = LoadedLibrary::all();

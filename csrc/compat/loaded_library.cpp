@@ -19,7 +19,7 @@ void* handle_of(const char* library) { return dlopen(library, RTLD_LAZY | RTLD_N
 }  // namespace
 
 Extent ThreadLocalBlock::on_this_thread() const {
-  const std::array<size_t, 2> index{module, 0};
+  const std::array<size_t, 2> index{module, offset};
   const uintptr_t begin = address(thread_local_address(index.data()));
   return {begin, begin + bytes};
 }

@@ -11,11 +11,13 @@
 
 namespace cudagraph_ext::detail {
 
-/// A library's thread-local variables.
+/// A library's thread-local variables, or some of them.
 struct ThreadLocalBlock {
   size_t module = 0;
   size_t bytes = 0;
+  size_t offset = 0;
 
+  bool operator==(const ThreadLocalBlock&) const = default;
   /// A thread that has not used them gets them now, with their first values.
   [[nodiscard]] Extent on_this_thread() const;
 };

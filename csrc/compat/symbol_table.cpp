@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <map>
+#include <mutex>
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -42,9 +44,7 @@ bool is_file_of(const LoadedLibrary& library, ElfFile& file, const ElfW(Ehdr) & 
          });
 }
 
-}  // namespace
-
-std::vector<VariableSymbol> variable_symbols(const LoadedLibrary& library) {
+std::vector<VariableSymbol> read_symbols(const LoadedLibrary& library) {
   ElfFile file(library.file());
   const auto header = file.read<ElfW(Ehdr)>(0, 1);
   if (header.empty() || !is_file_of(library, file, header[0])) return {};
@@ -66,6 +66,17 @@ std::vector<VariableSymbol> variable_symbols(const LoadedLibrary& library) {
                      ELF64_ST_TYPE(it.st_info) == STT_TLS});
   }
   return found;
+}
+
+}  // namespace
+
+const std::vector<VariableSymbol>& variable_symbols(const LoadedLibrary& pinned) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<uintptr_t, std::vector<VariableSymbol>>;
+  const std::lock_guard lock(mutex);
+  const auto [entry, is_new] = known.try_emplace(pinned.base);
+  if (is_new) entry->second = read_symbols(pinned);
+  return entry->second;
 }
 
 }  // namespace cudagraph_ext::detail

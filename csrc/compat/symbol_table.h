@@ -15,6 +15,6 @@ struct VariableSymbol {
 
 /// A library's variables, by the symbol table in its file. There are none if it is stripped, or if
 /// that file has gone or is another one now.
-std::vector<VariableSymbol> variable_symbols(const LoadedLibrary& library);
+const std::vector<VariableSymbol>& variable_symbols(const LoadedLibrary& pinned);
 
 }  // namespace cudagraph_ext::detail

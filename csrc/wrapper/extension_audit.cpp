@@ -47,6 +47,10 @@ std::optional<Reason> audit_extensions(const Extensions& extensions) {
 }
 
 std::optional<Reason> audit_extensions(Call& call, Watch& watch, const Trace& trace) {
+  if (!trace.extension_log.settings_are_unchanged()) {
+    return because("changes a variable that an extension keeps, such as a counter",
+                   "Keep that state in a tensor, or call the extension outside the wrapper.");
+  }
   const Extensions& extensions = trace.extension_log.extensions;
   if (extensions.untrusted.empty()) return std::nullopt;
   if (auto reason = audit_extensions(extensions)) return reason;

@@ -12,7 +12,8 @@ namespace cudagraph_ext::detail {
 /// Its variables and closures, as they are now.
 std::optional<Reason> audit_extensions(const Extensions& extensions);
 
-/// Also what an observed call has given it, and what else it has looked at.
+/// Also whether an observed call has changed those, what it has given it, and what else it has
+/// looked at.
 std::optional<Reason> audit_extensions(Call& call, Watch& watch, const Trace& trace);
 
 }  // namespace cudagraph_ext::detail

@@ -206,15 +206,11 @@ Verdict observe(Call& call, ObservationSettings settings) {
   std::optional<Reason> reason = seen->watch->objection();
   if (!reason) reason = audit_inputs(call.inputs, *seen->watch);
   if (!reason) reason = trace.objection;
-  if (!reason && changed_extension) {
-    reason = because("changes a variable that an extension keeps, such as a counter",
-                     "Keep that state in a tensor, or call the extension outside the wrapper.");
-  }
-  if (!reason && changed) reason = changed_state(*before);
-  // No watch would tell when the extension comes to be trusted.
+  // No watch would tell when this has ended.
   if (!reason && (reason = audit_extensions(call, *seen->watch, trace))) {
     return Fallback{FallbackKind::Segments, reason, {}, {}};
   }
+  if (!reason && changed) reason = changed_state(*before);
   if (!reason && (Modes::current() != modes || current_stream(call) != stream)) {
     reason = because("leaves a mode, the current stream or one of torch's flags changed",
                      "Set it outside the call, or only for a `with` block.");

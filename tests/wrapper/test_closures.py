@@ -113,4 +113,7 @@ def test_only_a_gain_that_is_guarded_is_replayed(tmp_path):
 def test_the_operators_of_torchvision_keep_no_state(no_grad):
     ops = pytest.importorskip("torchvision.ops")
     boxes = randn(1, 5).abs().mul(0)
-    assert Watched(lambda x: ops.roi_pool(x, boxes, 2), randn(1, 2, 8, 8)).objection == ""
+    objections = [
+        Watched(lambda x: ops.roi_pool(x, boxes, 2), randn(1, 2, 8, 8)).objection for _ in range(2)
+    ]
+    assert objections[1] == ""  # The first call sets up its static variables.

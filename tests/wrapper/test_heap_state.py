@@ -143,6 +143,14 @@ def test_the_variables_of_cudas_runtime_are_no_objection(build, binding):
     change_the_gain(amplify, set_gain)
 
 
+def test_a_size_or_a_float_is_no_address(build):
+    """Some of these lie in the heap of a Python that is not position-independent."""
+    sizes = ", ".join(f"{step}ul << 24, {step} * 10000000ul" for step in range(1, 128, 5))
+    floats = "".join(f"alignas(8) float scale{step} = {2.0**-step * 1.37}f;" for step in range(99))
+    _, amplify, _ = load(build(f"size_t sizes[] = {{{sizes}}}; {floats} {PLAIN}"))
+    assert objection_to(amplify) == ""
+
+
 def test_a_file_is_seen_in_a_library_whose_imports_are_read_only(build):
     path = build(HIDDEN["fopen"], "-Xlinker=-z,relro,-z,now", "-Xcompiler=-fno-plt")
     assert "fopen" in objection_to(load(path)[1])
