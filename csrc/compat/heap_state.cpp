@@ -32,6 +32,7 @@ bool any_word(Extent extent, auto visit) {
 /// registrations and types, and nothing of its author's.
 bool is_bookkeeping(std::string_view name) {
   if (has_one_of(name, {"TORCH_LIBRARY"}) && has_one_of(name, {"_static_init_"})) return true;
+  if (has_one_of(name, {"@GLIBC"})) return true;  // A program's copy, as of `environ`.
   if (has_one_of(name, {"__device_stub__"}) && name.ends_with("8__handle")) return true;
   if (has_one_of(name, {"__cudaFatCubinHandle", "__nv_fatbinhandle", "__nv_cudaEntityRegister"}) ||
       starts_with_one_of(name, {"libcudart_static_", "__cudart", "DW.ref."})) {

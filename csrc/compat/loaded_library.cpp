@@ -61,7 +61,8 @@ bool LoadedLibrary::is_torchs_or_nvidias() const {
 bool LoadedLibrary::is_runtime() const {
   return starts_with_one_of(
       name, {"ld-linux", "libc.", "libm.", "libdl.", "librt.", "libpthread.", "libgcc_s",
-             "libstdc++", "libc++", "libgomp", "libiomp", "libomp", "libpython"});
+             "libstdc++", "libc++", "libgomp", "libiomp", "libomp", "libpython", "libjemalloc",
+             "libtcmalloc", "libmimalloc"});
 }
 
 bool LoadedLibrary::holds(uintptr_t at) const {
@@ -102,7 +103,8 @@ std::vector<Import> LoadedLibrary::imports() const {
                                 values_of(size_tag).at(0) / sizeof(ElfW(Rela)));
     for (const ElfW(Rela) & relocation : relocations) {
       const ElfW(Sym)& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
-      if (symbol.st_shndx != SHN_UNDEF || symbol.st_name == 0) continue;
+      // With a value, all libraries reach the function through this one.
+      if (symbol.st_shndx != SHN_UNDEF || symbol.st_name == 0 || symbol.st_value != 0) continue;
       found.push_back({&names[symbol.st_name], base + relocation.r_offset});
     }
   }

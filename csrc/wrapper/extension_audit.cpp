@@ -21,7 +21,7 @@ std::optional<std::string> find_handle(Call& call, Watch& watch, const Extension
     if (memory.is_heap(word)) return "an argument of " + facts->name;
   }
   if (!log.extensions.has_untrusted_function) return std::nullopt;
-  for (const NamedWord& it : call.words(watch)) {
+  for (const NamedWord& it : call.user_call().words(watch)) {
     if (memory.is_heap(it.word)) return it.name;
   }
   return std::nullopt;

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from native_programs import change_the_gain, current_stream, nvcc, on_a_tensor
-from programs import Watched, batches, compare
+from programs import WIDTH, Watched, batches, compare, randn
 
 import torch_cudagraph_ext as cg
 
@@ -212,6 +212,39 @@ def test_a_handle_in_the_state_is_found(build, holder):
     amplify, set_gain = with_a_handle(ctypes.CDLL(str(build(HANDLES))), holder)
     assert "a handle to state on the heap" in objection_to(amplify)
     change_the_gain(amplify, set_gain, replayed=False)
+
+
+@pytest.mark.parametrize("size", [4, 4096])
+def test_a_tensor_on_the_cpu_is_guarded_or_taken_for_a_handle(build, size):
+    launch, gains = ctypes.CDLL(str(build(HANDLES))).amplify, torch.ones(size)
+    launch.argtypes = [ctypes.c_void_p] * 3
+
+    def amplify(x):
+        launch(gains.data_ptr(), x.data_ptr(), current_stream())
+        return x
+
+    assert ("gains)" in objection_to(amplify)) == (size > 4)
+    change_the_gain(amplify, gains.numpy().fill, replayed=size == 4)
+
+
+@pytest.mark.gpu
+def test_a_handle_that_only_a_backward_pass_uses_is_found(build):
+    amplify, set_gain = with_a_handle(ctypes.CDLL(str(build(HANDLES))), "a number")
+
+    class Amplified(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.exp())
+        backward = staticmethod(lambda ctx, gradient: amplify(gradient.contiguous().clone()))
+
+    @torch.enable_grad()
+    def program(wrap):
+        weight, gradients = randn(WIDTH, requires_grad=True), []
+        fast = wrap(lambda x: Amplified.apply(x * weight).sin())
+        for gain in (2, 3):
+            set_gain(gain)
+            gradients += [torch.autograd.grad(fast(x).sum(), weight) for x in batches(12)]
+        return gradients
+
+    assert "a handle" in compare(program, replayed=None).explanation()
 
 
 def test_a_handle_among_the_arguments_is_found_and_another_number_is_not(build):

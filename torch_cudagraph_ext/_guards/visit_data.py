@@ -27,8 +27,9 @@ def visit_tensor(walk: Walk, tensor: torch.Tensor, path: Path, wide: bool) -> No
     if "_version" in walk.names.users:
         walk.guard(GuardKind.SLOT, tensor, _VERSION, Path(path, "_version", path.module))
     # No operator is run to read a tensor in these ways.
-    if tensor.is_cpu and not walk.names.users.isdisjoint({"numpy", "tolist"}):
-        if tensor.layout == torch.strided and tensor.nbytes > _C._MAX_GUARDED_BYTES:
+    if tensor.is_cpu and tensor.layout == torch.strided and tensor.nbytes > _C._MAX_GUARDED_BYTES:
+        walk.note_word(id(tensor), path)
+        if not walk.names.users.isdisjoint({"numpy", "tolist"}):
             walk.object("uses a large array on the CPU", path)
     if walk.meets_hooks and type(tensor) in (torch.Tensor, torch.nn.Parameter):
         walk.reach(tensor._backward_hooks, path)
