@@ -151,6 +151,16 @@ def test_a_size_or_a_float_is_no_address(build):
     assert objection_to(amplify) == ""
 
 
+def test_a_library_and_a_function_of_numpys_are_no_handles(build):
+    library, root = load(build(PLAIN))[0], np.sqrt
+
+    def call(x, name):
+        getattr(library, name)(x.data_ptr(), current_stream())
+        return x * root(2.0)
+
+    assert objection_to(call, "amplify") == ""
+
+
 def test_a_file_is_seen_in_a_library_whose_imports_are_read_only(build):
     path = build(HIDDEN["fopen"], "-Xlinker=-z,relro,-z,now", "-Xcompiler=-fno-plt")
     assert "fopen" in objection_to(load(path)[1])

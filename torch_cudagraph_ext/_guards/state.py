@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import ctypes
 import datetime
 import functools
 import gc
@@ -210,10 +211,13 @@ def _visit_object(walk: Walk, value: Any, path: Path, wide: bool) -> None:
     if hasattr(cls, "__next__") and not cls.__flags__ & HEAP_TYPE or cls.__module__ == "itertools":
         return walk.object("uses an iterator, whose position cannot be watched", path)
     if not (visit_data.visit_contents(walk, value, path, wide) or is_inert(cls)):
+        name = _C._native_class_name(cls)
         if not callable(value):
-            name = _C._native_class_name(cls)
             walk.object(f"uses a {name}, whose state cannot be watched", path)
-        walk.note_word(id(value), path)  # One that is called is its own handle.
+        elif not name.startswith(("numpy.", "cupy.")):
+            walk.note_word(id(value), path)  # It is its own handle.
+    if issubclass(cls, ctypes.CDLL):
+        walk.words.harmless.add(value._handle)
     if callable(value) and not (_C._HAS_CALL_EVENTS or is_inert(cls)):
         visit_code.judge_unseen_call(walk, value, path)
     if issubclass(cls, torch.nn.Module) or not authors.is_compiler(cls.__module__):

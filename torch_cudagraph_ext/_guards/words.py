@@ -12,6 +12,7 @@ _ADDRESSES = range(1 << 16, 1 << 64)
 class Words:
     def __init__(self) -> None:
         self._found: list[tuple[int | bytes, Path]] = []
+        self.harmless: set[int] = set()
 
     def add(self, value: object, path: Path) -> None:
         """Pass over what is neither such a number nor the bytes of a buffer."""
@@ -22,8 +23,9 @@ class Words:
         """Each with the name of its place."""
         for value, path in self._found:
             name = ".".join(path.words())
-            if isinstance(value, int):
-                yield value, name
-            else:
-                whole = value[: len(value) - len(value) % struct.calcsize("P")]
-                yield from ((word, name) for (word,) in struct.iter_unpack("P", whole) if word)
+            words = [value] if isinstance(value, int) else _words_in(value)
+            yield from ((it, name) for it in words if it in _ADDRESSES and it not in self.harmless)
+
+
+def _words_in(data: bytes) -> list[int]:
+    return list(struct.unpack_from(f"{len(data) // struct.calcsize('P')}P", data))
