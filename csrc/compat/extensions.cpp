@@ -6,8 +6,8 @@
 #include <mutex>
 #include <set>
 
+#include "library_file.h"
 #include "outside_calls.h"
-#include "symbol_table.h"
 
 namespace cudagraph_ext::detail {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "../ir/words.h"
 #include "dispatch_table.h"
-#include "symbol_table.h"
+#include "library_file.h"
 
 namespace cudagraph_ext::detail {
 namespace {
@@ -91,7 +91,7 @@ class HeapSearch {
       if (library.holds(word) || variables.has(word) || loaders.has(at)) return false;
       const LoadedLibrary* other = memory_.library_at(word);
       if (other != nullptr ? !is_unguarded(*other) : !memory_.is_heap(word)) return false;
-      if (points_to_operator(word)) return false;
+      if ((word < kLowEnd && is_as_in_file(library, at)) || points_to_operator(word)) return false;
       const auto& symbols = variable_symbols(library);
       const auto symbol = std::ranges::find_if(symbols, [&](const VariableSymbol& it) {
         return it.is_thread_local == are_thread_local && it.offsets.has(at - origin);

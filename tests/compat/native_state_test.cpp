@@ -1,5 +1,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -12,6 +13,8 @@
 #include "../../csrc/compat/dispatch_table.h"
 #include "../../csrc/compat/extension_settings.h"
 #include "../../csrc/compat/extensions.h"
+#include "../../csrc/compat/heap_state.h"
+#include "../../csrc/compat/library_file.h"
 #include "../../csrc/compat/watched_memory.h"
 
 // In `large_library`.
@@ -94,6 +97,41 @@ TEST(ExtensionSettings, AreThoseOfTheThreadThatAsks) {
     thread_local_variables()[0] = 2;
     EXPECT_TRUE(settings.hold_on_this_thread());
   }).join();
+}
+
+TEST(HostMemory, TellsTheHeapFromALibraryAndFromWhatCannotBeRead) {
+  const auto block = std::make_unique<int>();
+  void* reserved = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const HostMemory memory;
+  EXPECT_TRUE(memory.is_heap(address(block.get())));
+  EXPECT_FALSE(memory.is_heap(address(last_variable())));
+  EXPECT_FALSE(memory.is_heap(address(reserved)));
+  munmap(reserved, 1);
+}
+
+TEST(HostMemory, TakesARoundLowNumberForAnAddressOnlyIfABlockStartsThere) {
+  constexpr uintptr_t kRound = 3UL << 30;
+  constexpr size_t kBytes = 1 << 16;
+  void* wanted = pointer(kRound - kBytes);
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+  ASSERT_EQ(mmap(wanted, 2 * kBytes, PROT_READ | PROT_WRITE, kFlags, -1, 0), wanted);
+  const HostMemory memory;
+  EXPECT_TRUE(memory.is_heap(kRound + 8));
+  EXPECT_FALSE(memory.is_heap(kRound + 4));
+  EXPECT_FALSE(memory.is_heap(kRound));
+  auto* block = static_cast<uintptr_t*>(pointer(kRound));
+  block[-1] = block[3] = 32 | 1;
+  EXPECT_TRUE(memory.is_heap(kRound));
+  munmap(wanted, 2 * kBytes);
+}
+
+TEST(LibraryFile, HasAVariableUntilItIsChanged) {
+  static volatile uintptr_t size = 32 << 20;
+  const auto at = reinterpret_cast<uintptr_t>(&size);
+  const LoadedLibrary program = LoadedLibrary::all().front();
+  EXPECT_TRUE(is_as_in_file(program, at));
+  size = 64 << 20;
+  EXPECT_FALSE(is_as_in_file(program, at));
 }
 
 TEST(KernelEntries, ChangeWithAKernelForTheGpuAndNoOther) {

@@ -17,4 +17,7 @@ struct VariableSymbol {
 /// that file has gone or is another one now.
 const std::vector<VariableSymbol>& variable_symbols(const LoadedLibrary& pinned);
 
+/// Whether a word among its shared variables is as that file has it, and so is no address.
+bool is_as_in_file(const LoadedLibrary& library, uintptr_t at);
+
 }  // namespace cudagraph_ext::detail

@@ -1,4 +1,4 @@
-#include "symbol_table.h"
+#include "library_file.h"
 
 #include <algorithm>
 #include <cstring>
@@ -77,6 +77,15 @@ const std::vector<VariableSymbol>& variable_symbols(const LoadedLibrary& pinned)
   const auto [entry, is_new] = known.try_emplace(pinned.base);
   if (is_new) entry->second = read_symbols(pinned);
   return entry->second;
+}
+
+bool is_as_in_file(const LoadedLibrary& library, uintptr_t at) {
+  return std::ranges::any_of(library.segments, [&](const LoadedLibrary::Segment& it) {
+    const uintptr_t offset = at - library.base - it.p_vaddr;
+    return it.p_type == PT_LOAD && offset < it.p_filesz &&
+           ElfFile(library.file()).read<uintptr_t>(it.p_offset + offset, 1) ==
+               std::vector{word_at(at)};
+  });
 }
 
 }  // namespace cudagraph_ext::detail
