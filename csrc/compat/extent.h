@@ -3,6 +3,7 @@
 #include <c10/core/TensorImpl.h>
 
 #include <cstdint>
+#include <cstring>
 
 namespace cudagraph_ext::detail {
 
@@ -38,7 +39,11 @@ inline void* pointer(uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-inline uintptr_t word_at(uintptr_t at) { return *static_cast<const uintptr_t*>(pointer(at)); }
+inline uintptr_t word_at(uintptr_t at) {
+  uintptr_t word = 0;
+  std::memcpy(&word, pointer(at), sizeof word);
+  return word;
+}
 
 /// For a plain tensor.
 inline Extent extent_of(const c10::TensorImpl& tensor) {

@@ -1,6 +1,5 @@
 #include "heap_state.h"
 
-#include <c10/util/Type.h>
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -55,7 +54,8 @@ bool is_python_definition(Extent variable) {
 
 class HeapSearch {
  public:
-  explicit HeapSearch(const Extensions& extensions) : extensions_(extensions) {}
+  HeapSearch(const Extensions& extensions, const HostMemory& memory)
+      : extensions_(extensions), memory_(memory) {}
 
   std::optional<HeapState> run() {
     for (const LoadedLibrary& library : extensions_.untrusted) {
@@ -101,8 +101,7 @@ class HeapSearch {
         return other == nullptr;  // Else it is a slot of the loader's.
       }
       if (!symbol->offsets.has(at - origin + sizeof word - 1)) return false;  // It is too small.
-      found_ = {HeapState::Kind::Variable, c10::demangle(symbol->name.c_str()), library.file()};
-      if (!symbol->name.starts_with("_Z")) found_.variable = symbol->name;
+      found_ = {HeapState::Kind::Variable, symbol->name, library.file()};
       return !is_bookkeeping(symbol->name) &&
              !is_python_definition({origin + symbol->offsets.begin, origin + symbol->offsets.end});
     });
@@ -115,7 +114,7 @@ class HeapSearch {
   }
 
   const Extensions& extensions_;
-  HostMemory memory_;
+  const HostMemory& memory_;
   std::vector<uintptr_t> operators_;
   HeapState found_;
 };
@@ -163,8 +162,8 @@ bool HostMemory::is_heap(uintptr_t at) const {
   return at % sizeof at == 0 && (!is_round || starts_block(at));
 }
 
-std::optional<HeapState> find_heap_state(const Extensions& extensions) {
-  return extensions.untrusted.empty() ? std::nullopt : HeapSearch(extensions).run();
+std::optional<HeapState> find_heap_state(const Extensions& extensions, const HostMemory& memory) {
+  return HeapSearch(extensions, memory).run();
 }
 
 }  // namespace cudagraph_ext::detail

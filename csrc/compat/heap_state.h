@@ -37,11 +37,11 @@ struct HeapState {
   };
 
   Kind kind = Kind::Variable;
-  std::string variable{};
+  std::string variable{};  ///< Mangled.
   std::string file{};
 };
 
 /// The first, as of now and on this thread.
-std::optional<HeapState> find_heap_state(const Extensions& extensions);
+std::optional<HeapState> find_heap_state(const Extensions& extensions, const HostMemory& memory);
 
 }  // namespace cudagraph_ext::detail

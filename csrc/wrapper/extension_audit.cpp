@@ -15,8 +15,13 @@ Reason unguarded(const std::string& cause, const std::string& file) {
                      in_quotes(file) + ") first.");
 }
 
-std::optional<std::string> find_handle(Call& call, Watch& watch, const ExtensionLog& log) {
-  const HostMemory memory;
+/// A C name such as `f` would pass for a mangled type.
+std::string demangled(const std::string& symbol) {
+  return symbol.starts_with("_Z") ? c10::demangle(symbol.c_str()) : symbol;
+}
+
+std::optional<std::string> find_handle(Call& call, Watch& watch, const ExtensionLog& log,
+                                       const HostMemory& memory) {
   for (const auto& [word, facts] : log.arguments) {
     if (memory.is_heap(word)) return "an argument of " + facts->name;
   }
@@ -27,10 +32,8 @@ std::optional<std::string> find_handle(Call& call, Watch& watch, const Extension
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<Reason> audit_extensions(const Extensions& extensions) {
-  const std::optional<HeapState> state = find_heap_state(extensions);
+std::optional<Reason> audit_heap(const Extensions& extensions, const HostMemory& memory) {
+  const std::optional<HeapState> state = find_heap_state(extensions, memory);
   if (!state) return std::nullopt;
   const std::string library = state->file.substr(state->file.rfind('/') + 1);
   if (state->kind == HeapState::Kind::Unnamed) {
@@ -40,10 +43,16 @@ std::optional<Reason> audit_extensions(const Extensions& extensions) {
         state->file);
   }
   const std::string holder =
-      state->kind == HeapState::Kind::Closure ? "a lambda's capture" : state->variable;
+      state->kind == HeapState::Kind::Closure ? "a lambda's capture" : demangled(state->variable);
   return unguarded(
       "runs an extension that keeps state on the heap (" + holder + " in " + library + ")",
       state->file);
+}
+
+}  // namespace
+
+std::optional<Reason> audit_extensions(const Extensions& extensions) {
+  return extensions.untrusted.empty() ? std::nullopt : audit_heap(extensions, HostMemory());
 }
 
 std::optional<Reason> audit_extensions(Call& call, Watch& watch, const Trace& trace) {
@@ -53,14 +62,15 @@ std::optional<Reason> audit_extensions(Call& call, Watch& watch, const Trace& tr
   }
   const Extensions& extensions = trace.extension_log.extensions;
   if (extensions.untrusted.empty()) return std::nullopt;
-  if (auto reason = audit_extensions(extensions)) return reason;
+  const HostMemory memory;
+  if (auto reason = audit_heap(extensions, memory)) return reason;
   const std::string file = extensions.untrusted.front().file();
   if (const char* function = trace.outside_call) {
-    const std::string name = function[0] == '_' ? c10::demangle(function) : function;
-    return unguarded(
-        "runs an extension that looks beyond its arguments and variables (" + name + ")", file);
+    return unguarded("runs an extension that looks beyond its arguments and variables (" +
+                         demangled(function) + ")",
+                     file);
   }
-  if (const auto handle = find_handle(call, watch, trace.extension_log)) {
+  if (const auto handle = find_handle(call, watch, trace.extension_log, memory)) {
     return unguarded("may give an extension a handle to state on the heap (" + *handle + ")", file);
   }
   return std::nullopt;

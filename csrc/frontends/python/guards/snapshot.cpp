@@ -6,9 +6,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <string_view>
 
+#include "../../../compat/extent.h"
 #include "../../../trace/outside.h"
 
 namespace cudagraph_ext::detail {
@@ -23,12 +23,6 @@ std::string bytes_of(PyObject* object) {
   const py::object bytes = py::reinterpret_steal<py::object>(PyBytes_FromObject(object));
   if (!bytes) throw py::error_already_set();
   return bytes.cast<std::string>();
-}
-
-const void* word_at(const void* at) {
-  const void* word = nullptr;
-  std::memcpy(static_cast<void*>(&word), at, sizeof word);
-  return word;
 }
 
 /// Where a function keeps what one of its descriptors gives, or null.
@@ -141,7 +135,7 @@ c10::SmallVector<Snapshot::Word, 2> Snapshot::words_of(uint32_t index) const {
     }
     // An address says which object it is only while that is held, and a tensor is not.
     if (at == nullptr || value.tensor) return {};
-    words.push_back({at, word_at(at) == nullptr ? nullptr : value.address, index});
+    words.push_back({at, word_at(address(at)) == 0 ? nullptr : value.address, index});
   }
   return words;
 }
@@ -179,7 +173,7 @@ Match Snapshot::check_words() {
   for (size_t i = 0; i < words_.size() && !gone_; ++i) {
     if (i + kAhead < words_.size()) prefetch(words_[i + kAhead].at, 1);
     const Word& word = words_[i];
-    if (word_at(word.at) == word.value) continue;
+    if (word_at(address(word.at)) == address(word.value)) continue;
     const Match match = compare(word.guard, guards_[word.guard].holder.address);
     if (match != Match::Holds) return match;
     renew_words(word.guard);
