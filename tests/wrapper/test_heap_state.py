@@ -314,6 +314,16 @@ def test_a_trusted_extension_is_replayed_and_its_variables_are_still_guarded(bui
     change_the_gain(amplify, set_gain)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning")
+def test_a_trusted_generator_on_the_heap_is_not_frozen(build):
+    source = "static int* const drawn = new int();" + FUNCTIONS % ("", "1 + 1e-4 * ++*drawn")
+    (library, draw, _), x = load(build(source)), batches(1)[0]
+    cg.trust_extension(library)  # So only the trial stands in the way.
+    fast = cg.graphed(lambda x: draw(x.exp()))
+    assert len({fast(x).sum().item() for _ in range(24)}) == 24
+
+
 def test_only_what_is_loaded_can_be_trusted(build):
     for wrong in (build(PLAIN), "", pytest):
         with pytest.raises(ValueError, match="no loaded library"):
