@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from native_programs import change_the_gain
+from native_programs import SEES_EVERY_CALL, change_the_gain
 from programs import ON_GPU, Watched, batches, randn, run_in_fresh_process
 from torch.utils import cpp_extension
 
@@ -61,6 +61,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 }
 """
 
+UNSEEN = "calls closures.__call__"
+
 
 @dataclasses.dataclass
 class Config:
@@ -82,7 +84,8 @@ def cases_of(api):
 
 def python_cases_of(module):
     gain, config, capsule = module.Gain(), Config(), module.capsule()
-    yield lambda x: gain(x), functools.partial(setattr, gain, "value"), "a handle"
+    reason = "a handle" if SEES_EVERY_CALL else UNSEEN
+    yield lambda x: gain(x), functools.partial(setattr, gain, "value"), reason
     yield (
         lambda x: module.configured(x, config),
         functools.partial(setattr, config, "strength"),
@@ -103,7 +106,9 @@ def try_each_way_to_keep_a_gain(folder):
         if ON_GPU:
             change_the_gain(call, set_gain, replayed=not reason)
     cg.trust_extension(module)
-    assert [Watched(call, batches(1)[0]).objection for call, _, _ in cases] == [""] * len(cases)
+    for index, (call, _, reason) in enumerate(cases):
+        objection = Watched(call, batches(1)[0]).objection
+        assert UNSEEN in objection if reason == UNSEEN else objection == "", (index, objection)
 
 
 def test_only_a_gain_that_is_guarded_is_replayed(tmp_path):

@@ -9,7 +9,15 @@ import types
 import numpy as np
 import pytest
 import torch
-from native_programs import change_the_gain, current_stream, nvcc, on_a_tensor
+from native_programs import (
+    BUILT_IN,
+    SEES_EVERY_CALL,
+    change_the_gain,
+    current_stream,
+    launcher,
+    nvcc,
+    on_a_tensor,
+)
 from programs import WIDTH, Watched, batches, compare, randn
 
 import torch_cudagraph_ext as cg
@@ -95,7 +103,7 @@ extern "C" void amplify(float* handle, float* data, void* stream) { launch(data,
 @pytest.fixture(scope="module")
 def parts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parts")
-    (folder / "kernel.cu").write_text(KERNEL)
+    (folder / "kernel.cu").write_text(BUILT_IN + KERNEL)
     (folder / "plugin.cpp").write_text("float gain = 1;")
     nvcc(folder / "kernel.o", "-c", folder / "kernel.cu")
     nvcc(folder / "libplugin.so", "-shared", folder / "plugin.cpp")
@@ -114,7 +122,7 @@ def build(parts, tmp_path):
 
 def load(path):
     library = ctypes.CDLL(str(path))
-    return library, on_a_tensor(library.amplify), lambda it: library.set_gain(ctypes.c_float(it))
+    return library, on_a_tensor(library), lambda it: library.set_gain(ctypes.c_float(it))
 
 
 def objection_to(call, *more):
@@ -151,6 +159,14 @@ def test_a_size_or_a_float_is_no_address(build):
     assert objection_to(amplify) == ""
 
 
+def test_a_function_of_ctypes_is_allowed_only_where_its_calls_are_seen(build):
+    launch = ctypes.CDLL(str(build(PLAIN))).amplify
+    launch.argtypes = [ctypes.c_void_p] * 2
+    objection = objection_to(lambda x: [launch(x.data_ptr(), current_stream()), x][1])
+    assert objection == "" if SEES_EVERY_CALL else "calls ctypes.amplify" in objection
+
+
+@pytest.mark.skipif(not SEES_EVERY_CALL, reason="the calls of ctypes are not followed")
 def test_a_library_and_a_function_of_numpys_are_no_handles(build):
     library, root = load(build(PLAIN))[0], np.sqrt
 
@@ -194,9 +210,8 @@ def test_a_library_without_its_symbols_is_doubted(build, how):
 
 def with_a_handle(library, holder):
     library.create.restype = ctypes.c_void_p
-    library.amplify.argtypes = [ctypes.c_void_p] * 3
     library.set_gain.argtypes = [ctypes.c_float, ctypes.c_void_p]
-    handle, launch = library.create(), library.amplify
+    handle, launch = library.create(), launcher(library, "amplify", 3)
     pointer, listed, table = ctypes.c_void_p(handle), [handle], np.array([handle], np.uint64)
     space, bound = types.SimpleNamespace(context=handle), functools.partial(launch, handle)
     run = {
@@ -226,8 +241,7 @@ def test_a_handle_in_the_state_is_found(build, holder):
 
 @pytest.mark.parametrize("size", [4, 4096])
 def test_a_tensor_on_the_cpu_is_guarded_or_taken_for_a_handle(build, size):
-    launch, gains = ctypes.CDLL(str(build(HANDLES))).amplify, torch.ones(size)
-    launch.argtypes = [ctypes.c_void_p] * 3
+    launch, gains = launcher(ctypes.CDLL(str(build(HANDLES))), "amplify", 3), torch.ones(size)
 
     def amplify(x):
         launch(gains.data_ptr(), x.data_ptr(), current_stream())
@@ -259,7 +273,7 @@ def test_a_handle_that_only_a_backward_pass_uses_is_found(build):
 
 def test_a_handle_among_the_arguments_is_found_and_another_number_is_not(build):
     library = ctypes.CDLL(str(build(PLAIN + 'extern "C" float* create() { return new float; }')))
-    library.create.restype, amplify = ctypes.c_void_p, on_a_tensor(library.amplify)
+    library.create.restype, amplify = ctypes.c_void_p, on_a_tensor(library)
     assert "an argument" in objection_to(lambda x, _: amplify(x), {"handle": library.create()})
     assert objection_to(lambda x, _: amplify(x), {"seed": 1 << 40}) == ""
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from native_programs import change_the_gain, nvcc, on_a_tensor
+from native_programs import BUILT_IN, change_the_gain, nvcc, on_a_tensor
 from programs import DEVICE, WIDTH, batches, compare, mlp, run_in_fresh_process
 from torch import nn
 from torch.utils import cpp_extension
@@ -54,7 +54,7 @@ TORCH_LIBRARY(settings, library) {
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gain")
-    (folder / "gain.cu").write_text(KERNEL)
+    (folder / "gain.cu").write_text(BUILT_IN + KERNEL)
     library = ctypes.CDLL(str(nvcc(folder / "libgain.so", "-shared", folder / "gain.cu")))
     library.set_gain.argtypes = library.set_own_gain.argtypes = [ctypes.c_float]
     return library
@@ -62,11 +62,11 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def amplify(library):
-    return on_a_tensor(library.amplify)
+    return on_a_tensor(library)
 
 
 def test_a_function_that_counts_its_calls_runs_once_in_each(library, no_grad):
-    count = on_a_tensor(library.count)
+    count = on_a_tensor(library, "count")
 
     def program(wrap):
         library.restart()
@@ -94,7 +94,7 @@ def test_a_setting_of_a_function_may_change(library, amplify, setter):
 
 
 def test_a_setting_that_changes_during_a_capture_is_still_guarded(library, no_grad):
-    amplify, x = on_a_tensor(library.amplify_anew), batches(1)[0]  # As another thread might.
+    amplify, x = on_a_tensor(library, "amplify_anew"), batches(1)[0]  # As another thread might.
     fast = cg.graphed(lambda x: amplify(x.exp()))
     library.set_gain(2)
     for _ in range(3):
