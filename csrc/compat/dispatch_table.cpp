@@ -89,8 +89,8 @@ const void* first_member(const c10::OperatorKernel& functor) {
   return members.bytes() < sizeof(void*) ? nullptr : *static_cast<void**>(pointer(members.begin));
 }
 
-/// A lambda that captures one pointer is as large as one that captures nothing. But to change what
-/// that points to, other code needs it too: if not in a variable or a handle, then in this way.
+/// A lambda that captures one pointer is as large as one that captures nothing. A word that another
+/// operator has too is no padding.
 bool shares_its_member(const c10::OperatorKernel& functor, const c10::OperatorName& name) {
   for (const c10::OperatorName& other : c10::Dispatcher::singleton().getAllOpNames()) {
     if (other.getNamespace() != name.getNamespace()) continue;

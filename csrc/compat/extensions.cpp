@@ -60,8 +60,8 @@ void add_thread_locals(const LoadedLibrary& library, std::vector<ThreadLocalBloc
   const ThreadLocalBlock& all = library.thread_locals;
   if (all.bytes == 0) return;
   const auto& symbols = variable_symbols(library);
-  const auto counter = std::ranges::find(
-      symbols, "_ZZN8pybind116handle15inc_ref_counterEmE7counter", &VariableSymbol::name);
+  const auto counter =
+      std::ranges::find(symbols, "_ZZN8pybind116handle15inc_ref_counterEmE7counter", &Symbol::name);
   const Extent left_out = counter == symbols.end() ? Extent() : counter->offsets;
   for (const Extent part : {Extent{0, left_out.begin}, {left_out.end, all.bytes}}) {
     if (part.begin < part.end) to.push_back({all.module, part.bytes(), part.begin});
@@ -95,7 +95,7 @@ ExtensionVariables Extensions::add(const NativeFunction& function,
   }
   for (const LoadedLibrary* library : doubted) {
     if (std::ranges::count(untrusted, library->base, &LoadedLibrary::base) > 0) continue;
-    intercept_outside_calls(*library);
+    if (auto* missed = intercept_outside_calls(*library, guarded, loaded)) unseen_function = missed;
     untrusted.push_back(*library);
   }
   has_untrusted_function |= !doubted.empty() && !function.is_operator;
@@ -107,7 +107,7 @@ ExtensionVariables Extensions::add(const NativeFunction& function,
   }
   for (const Closure& closure : function.closures) {
     own.shared.push_back(closure.words);
-    if (!doubted.empty() && !closure.may_be_padding) untrusted_closures.push_back(closure.words);
+    if (!doubted.empty()) untrusted_closures.push_back(closure);
   }
   return variables.add(own) ? own : ExtensionVariables();
 }
@@ -121,6 +121,7 @@ bool trust_libraries(const std::string& path) {
     const bool matches = library.name == path || file == wanted || file.starts_with(wanted + "/");
     if (!matches || !library.pin()) continue;
     Trusted::get().add(library);
+    exempt_calls(library, library.code());  // It may have been intercepted already.
     found = true;
   }
   return found;

@@ -39,7 +39,8 @@ struct Extensions {
   ExtensionVariables variables;
   /// The libraries and closures that may hide state from a guard, as no user has vouched for them.
   std::vector<LoadedLibrary> untrusted;
-  std::vector<Extent> untrusted_closures;
+  std::vector<Closure> untrusted_closures;
+  const char* unseen_function = nullptr;  ///< One that they import, whose calls no stub reports.
   bool has_untrusted_function = false;  ///< One that is no operator, so its arguments are unknown.
 };
 

@@ -52,6 +52,13 @@ bool is_python_definition(Extent variable) {
          is_one_of(type.dli_sname, {"PyType_Type", "PyModuleDef_Type"});
 }
 
+/// Whether a word points to code of the runtime's, and it was not the loader that put it there.
+bool is_looked_up(const LoadedLibrary& library, uintptr_t at, const LoadedLibrary& definer) {
+  return definer.is_runtime() &&
+         std::ranges::any_of(definer.code(), [&](Extent it) { return it.has(word_at(at)); }) &&
+         std::ranges::count(library.imports(), at, &Import::slot) == 0;
+}
+
 class HeapSearch {
  public:
   HeapSearch(const Extensions& extensions, const HostMemory& memory)
@@ -65,8 +72,14 @@ class HeapSearch {
       const ThreadLocalBlock& block = library.thread_locals;
       if (block.bytes > 0 && search(library, block.on_this_thread(), true)) return found_;
     }
-    for (const Extent closure : extensions_.untrusted_closures) {
-      if (any_word(closure, [&](uintptr_t at) { return memory_.is_heap(word_at(at)); })) {
+    for (const Closure& closure : extensions_.untrusted_closures) {
+      // Padding often has a stale pointer to an object of Python's, and hardly ever another.
+      const auto leads_to_heap = [&](uintptr_t at) {
+        const uintptr_t word = word_at(at);
+        return memory_.is_heap(word) &&
+               !(closure.may_be_padding && memory_.is_in_python_pool(word));
+      };
+      if (any_word(closure.words, leads_to_heap)) {
         return HeapState{HeapState::Kind::Closure, "", extensions_.untrusted.front().file()};
       }
     }
@@ -90,10 +103,12 @@ class HeapSearch {
       const uintptr_t word = word_at(at);
       if (library.holds(word) || variables.has(word) || loaders.has(at)) return false;
       const LoadedLibrary* other = memory_.library_at(word);
-      if (other != nullptr ? !is_unguarded(*other) : !memory_.is_heap(word)) return false;
+      const bool is_function = other != nullptr && is_looked_up(library, at, *other);
+      if (!is_function && (other != nullptr ? !is_unguarded(*other) : !memory_.is_heap(word)))
+        return false;
       if ((word < kLowEnd && is_as_in_file(library, at)) || points_to_operator(word)) return false;
       const auto& symbols = variable_symbols(library);
-      const auto symbol = std::ranges::find_if(symbols, [&](const VariableSymbol& it) {
+      const auto symbol = std::ranges::find_if(symbols, [&](const Symbol& it) {
         return it.is_thread_local == are_thread_local && it.offsets.has(at - origin);
       });
       if (symbol == symbols.end()) {
@@ -101,7 +116,8 @@ class HeapSearch {
         return other == nullptr;  // Else it is a slot of the loader's.
       }
       if (!symbol->offsets.has(at - origin + sizeof word - 1)) return false;  // It is too small.
-      found_ = {HeapState::Kind::Variable, symbol->name, library.file()};
+      found_ = {is_function ? HeapState::Kind::Function : HeapState::Kind::Variable, symbol->name,
+                library.file()};
       return !is_bookkeeping(symbol->name) &&
              !is_python_definition({origin + symbol->offsets.begin, origin + symbol->offsets.end});
     });
@@ -160,6 +176,15 @@ bool HostMemory::is_heap(uintptr_t at) const {
   if (at >= kLowEnd) return true;
   const bool is_round = at % 4096 == 0 || at % 1'000'000 == 0;
   return at % sizeof at == 0 && (!is_round || starts_block(at));
+}
+
+/// By the header that pymalloc gives each pool: a size class, and the offset of its last block.
+bool HostMemory::is_in_python_pool(uintptr_t at) const {
+  constexpr uintptr_t kPoolBytes = 1 << 14;
+  const uintptr_t pool = at & -kPoolBytes;
+  if (!is_readable(pool)) return false;
+  const uintptr_t size_class = word_at(pool + 32) >> 32;
+  return size_class < 32 && word_at(pool + 40) >> 32 == kPoolBytes - 16 * (size_class + 1);
 }
 
 std::optional<HeapState> find_heap_state(const Extensions& extensions, const HostMemory& memory) {

@@ -18,6 +18,8 @@ class HostMemory {
 
   /// Whether the host can read there, and it is no library's: the heap, a stack or a mapping.
   [[nodiscard]] bool is_heap(uintptr_t at) const;
+  /// Whether Python's allocator has its small objects there. The address must be readable.
+  [[nodiscard]] bool is_in_python_pool(uintptr_t at) const;
   [[nodiscard]] const LoadedLibrary* library_at(uintptr_t at) const;
 
  private:
@@ -33,7 +35,8 @@ struct HeapState {
   enum class Kind : uint8_t {
     Variable,
     Closure,
-    Unnamed,  ///< Without symbols, its own variables cannot be told from torch's and CUDA's.
+    Function,  ///< A variable has the address of one of the runtime's, so no stub sees its calls.
+    Unnamed,   ///< Without symbols, its own variables cannot be told from torch's and CUDA's.
   };
 
   Kind kind = Kind::Variable;

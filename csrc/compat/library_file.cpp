@@ -6,6 +6,8 @@
 #include <map>
 #include <mutex>
 
+#include "../ir/words.h"
+
 namespace cudagraph_ext::detail {
 namespace {
 
@@ -44,7 +46,8 @@ bool is_file_of(const LoadedLibrary& library, ElfFile& file, const ElfW(Ehdr) & 
          });
 }
 
-std::vector<VariableSymbol> read_symbols(const LoadedLibrary& library) {
+/// Those in the sections that have this flag.
+std::vector<Symbol> read_symbols(const LoadedLibrary& library, uint64_t flag) {
   ElfFile file(library.file());
   const auto header = file.read<ElfW(Ehdr)>(0, 1);
   if (header.empty() || !is_file_of(library, file, header[0])) return {};
@@ -55,28 +58,38 @@ std::vector<VariableSymbol> read_symbols(const LoadedLibrary& library) {
   std::vector<char> names = file.read<char>(strings.sh_offset, strings.sh_size);
   names.push_back('\0');
 
-  std::vector<VariableSymbol> found;
+  std::vector<Symbol> found;
   for (const auto& it :
        file.read<ElfW(Sym)>(table->sh_offset, table->sh_size / sizeof(ElfW(Sym)))) {
-    const bool is_writable =
-        it.st_shndx < sections.size() && (sections[it.st_shndx].sh_flags & SHF_WRITE) != 0;
-    if (!is_writable || it.st_size == 0 || it.st_name >= names.size()) continue;
+    const bool is_wanted =
+        it.st_shndx < sections.size() && (sections[it.st_shndx].sh_flags & flag) != 0;
+    if (!is_wanted || it.st_size == 0 || it.st_name >= names.size()) continue;
     found.push_back({&names[it.st_name],
                      {it.st_value, it.st_value + it.st_size},
-                     ELF64_ST_TYPE(it.st_info) == STT_TLS});
+                     ELF64_ST_TYPE(it.st_info) == STT_TLS,
+                     ELF64_ST_BIND(it.st_info) != STB_LOCAL});
   }
   return found;
 }
 
 }  // namespace
 
-const std::vector<VariableSymbol>& variable_symbols(const LoadedLibrary& pinned) {
+const std::vector<Symbol>& variable_symbols(const LoadedLibrary& pinned) {
   static std::mutex mutex;
-  static auto& known = *new std::map<uintptr_t, std::vector<VariableSymbol>>;
+  static auto& known = *new std::map<uintptr_t, std::vector<Symbol>>;
   const std::lock_guard lock(mutex);
   const auto [entry, is_new] = known.try_emplace(pinned.base);
-  if (is_new) entry->second = read_symbols(pinned);
+  if (is_new) entry->second = read_symbols(pinned, SHF_WRITE);
   return entry->second;
+}
+
+std::vector<Extent> cuda_runtime_code(const LoadedLibrary& library) {
+  std::vector<Extent> found;
+  for (const Symbol& it : read_symbols(library, SHF_EXECINSTR)) {
+    if (!it.is_exported && starts_with_one_of(it.name, {"libcudart_static_", "__cuda", "cuda"}))
+      found.push_back({library.base + it.offsets.begin, library.base + it.offsets.end});
+  }
+  return found;
 }
 
 bool is_as_in_file(const LoadedLibrary& library, uintptr_t at) {

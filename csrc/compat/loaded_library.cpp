@@ -70,6 +70,15 @@ bool LoadedLibrary::holds(uintptr_t at) const {
       segments, [&](const Segment& it) { return it.p_type == PT_LOAD && extent(it).has(at); });
 }
 
+std::vector<Extent> LoadedLibrary::code() const {
+  std::vector<Extent> found;
+  for (const Segment& segment : segments) {
+    if (segment.p_type == PT_LOAD && (segment.p_flags & PF_X) != 0)
+      found.push_back(extent(segment));
+  }
+  return found;
+}
+
 Extent LoadedLibrary::sealed() const {
   const Segment* segment = find(PT_GNU_RELRO);
   return segment == nullptr ? Extent() : extent(*segment);
@@ -105,7 +114,8 @@ std::vector<Import> LoadedLibrary::imports() const {
       const ElfW(Sym)& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
       // With a value, all libraries reach the function through this one.
       if (symbol.st_shndx != SHN_UNDEF || symbol.st_name == 0 || symbol.st_value != 0) continue;
-      found.push_back({&names[symbol.st_name], base + relocation.r_offset});
+      found.push_back(
+          {&names[symbol.st_name], base + relocation.r_offset, ELF64_ST_TYPE(symbol.st_info)});
     }
   }
   return found;

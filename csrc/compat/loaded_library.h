@@ -26,6 +26,7 @@ struct ThreadLocalBlock {
 struct Import {
   std::string_view name;  ///< With a zero behind it.
   uintptr_t slot = 0;
+  int type = STT_NOTYPE;
 };
 
 /// A shared library in the process, or the program itself.
@@ -41,6 +42,7 @@ struct LoadedLibrary {
   /// All code in the process changes the variables of these.
   [[nodiscard]] bool is_runtime() const;
   [[nodiscard]] bool holds(uintptr_t at) const;
+  [[nodiscard]] std::vector<Extent> code() const;
   /// What becomes read-only once it is relocated.
   [[nodiscard]] Extent sealed() const;
   /// What is writable after that.

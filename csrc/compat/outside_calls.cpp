@@ -1,93 +1,144 @@
 #include "outside_calls.h"
 
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <mutex>
-#include <set>
-#include <utility>
+
+#include "../ir/words.h"
+#include "call_stubs.h"
+#include "library_file.h"
 
 namespace cudagraph_ext::detail {
 namespace {
 
-// Each takes at most six integers or pointers, and returns one, so one signature forwards them all.
+// What these do follows from their arguments and the environment, which guards cover.
 // clang-format off
-constexpr auto kOutsideFunctions = std::to_array<const char*>({
-    // Files and sockets
-    "open", "open64", "__open_2", "__open64_2", "openat", "openat64", "fopen", "fopen64", "popen",
-    "opendir", "access", "stat", "stat64", "__xstat", "__xstat64", "shm_open", "read", "__read_chk",
-    "pread", "pread64", "__pread_chk", "__pread64_chk", "recv", "recvfrom", "recvmsg",
-    "_ZNSt13basic_filebufIcSt11char_traitsIcEE4openEPKcSt13_Ios_Openmode",
-    "_ZNSt13basic_fstreamIcSt11char_traitsIcEEC1EPKcSt13_Ios_Openmode",
-    "_ZNSt14basic_ifstreamIcSt11char_traitsIcEE4openEPKcSt13_Ios_Openmode",
-    "_ZNSt14basic_ifstreamIcSt11char_traitsIcEEC1EPKcSt13_Ios_Openmode",
-    "_ZNSt14basic_ifstreamIcSt11char_traitsIcEE4openERKNSt7__cxx1112basic_stringIcS1_SaIcEEESt13_Ios_Openmode",
-    "_ZNSt14basic_ifstreamIcSt11char_traitsIcEEC1ERKNSt7__cxx1112basic_stringIcS1_SaIcEEESt13_Ios_Openmode",
-    "_ZNSt10filesystem6statusERKNS_7__cxx114pathE",
-    // Clocks
-    "time", "clock", "clock_gettime", "gettimeofday", "timespec_get",
-    "_ZNSt6chrono3_V212system_clock3nowEv", "_ZNSt6chrono3_V212steady_clock3nowEv",
-    // Generators
-    "rand", "random", "lrand48", "mrand48", "getrandom", "getentropy",
-    "_ZNSt13random_device9_M_getvalEv",
-    // What others keep for it, and the attributes that no Python code names
-    "pthread_getspecific", "PyModule_GetState", "PyType_GetModuleState", "PyImport_ImportModule",
-    "PyImport_Import", "PyImport_AddModule", "PySys_GetObject", "PyObject_GetAttr",
-    "PyObject_GetAttrString",
+constexpr auto kRepeatableFunctions = std::to_array<const char*>({
+    // Memory, text and numbers in C
+    "malloc", "calloc", "realloc", "free", "aligned_alloc", "posix_memalign", "memcpy", "memmove",
+    "memset", "memcmp", "memchr", "bcmp", "__mem*_chk", "strlen", "strnlen", "str*cmp", "str*cpy",
+    "stpcpy", "str*cat", "strchr", "strrchr", "strstr", "str*spn", "strdup", "__st[rp]*_chk",
+    "strto[dflu]*", "__isoc*_strto*", "ato[fil]", "atoll", "sscanf", "__isoc*_sscanf", "sprintf",
+    "snprintf", "vsnprintf", "__s*printf_chk", "__vsnprintf_chk", "tolower", "toupper", "__ctype_*",
+    "abs", "labs", "llabs", "qsort", "bsearch", "getenv", "secure_getenv", "__errno_location",
+    // What a compiler calls by itself, and locks
+    "__tls_get_addr", "__cxa_*", "__dynamic_cast", "__gxx_personality_*", "__once_proxy",
+    "pthread_once", "pthread_mutex_*", "pthread_rwlock_*",
+    // C++: new and delete, strings, containers, exceptions, and formatting without a file
+    "_Zn[wa]*", "_Zd[la]*", "_ZNSaI*", "_ZN*St7__cxx1112basic_string*", "_ZSt*_Rb_tree_*",
+    "_ZN*St8__detail*", "_ZSt11_Hash_bytes*", "_ZN*St19_Sp_make_shared_tag*", "_ZSt*__throw_*",
+    "_ZN*St*exception*", "_ZN*St1?*_error[CD4]*", "_ZN*St7__cxx111[589]basic_*string*", "_ZNSo*",
+    "_ZStls*", "_ZSt16__ostream_insert*", "_ZNSt8ios_base[CD]*", "_ZNSt9basic_ios*",
+    "_ZNSt6locale[CD]?Ev",
+    // Python: the GIL, errors, and the values and containers that a binding converts
+    "PyGILState_*", "PyEval_*Thread", "*PyThreadState_*Get", "PyThreadState_GetUnchecked",
+    "PyThreadState_New", "PyThreadState_Clear", "PyThreadState_DeleteCurrent", "PyThread_tss_*",
+    "PyInterpreterState_Get", "PyErr_Occurred", "PyErr_Clear", "PyErr_Fetch", "PyErr_Restore",
+    "PyErr_ExceptionMatches", "_Py_Dealloc", "Py_??cRef", "_Py_??cRef*", "PyMem_*", "*PyArg_*",
+    "*Py_BuildValue*", "PyLong_*", "PyFloat_*", "PyComplex_*", "PyBool_*", "PyNumber_*",
+    "PyBytes_*", "PyByteArray_*", "*PyUnicode_*", "PyTuple_*", "PyList_*", "*PyDict_*",
+    "PySequence_*", "PySlice_*", "PyCapsule_GetName", "PyCapsule_GetPointer", "Py*_Check",
+    "PyObject_GetIter", "PyIter_Next", "PyObject_Size", "PyObject_IsTrue", "PyObject_IsInstance",
+    "PyObject_RichCompare*", "PyObject_GetBuffer", "PyBuffer_*", "PyType_IsSubtype",
+    "PyType_GetFlags", "PyObject_[GS]etItem",
+    // The slots of Python's classes, whose addresses are compared
+    "PyObject_Generic*", "PyType_Generic*", "*PyObject_*NotImplemented", "PyObject_SelfIter",
+    "PyObject_Free", "PyObject_GC_*", "PyVectorcall_*",
 });
 // clang-format on
 
-using Forwarded = uintptr_t (*)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
-
-std::array<Forwarded, kOutsideFunctions.size()> real_functions;
-
-template <size_t kIndex>
-uintptr_t forward_outside_call(uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e,
-                               uintptr_t f) {
-  if (const auto listener = on_outside_call.load()) listener(kOutsideFunctions[kIndex]);
-  return real_functions[kIndex](a, b, c, d, e, f);
+bool is_repeatable(const Import& import, const LoadedLibrary& definer) {
+  // Torch exports some of the standard library's functions too.
+  const bool is_standard = starts_with_one_of(import.name, {"_ZS", "_ZNS", "_ZNKS"});
+  return (definer.is_torchs_or_nvidias() && !is_standard) ||
+         starts_with_one_of(definer.name, {"libm.", "libgcc_s."}) ||
+         std::ranges::any_of(kRepeatableFunctions, [&](const char* pattern) {
+           return fnmatch(pattern, import.name.data(), 0) == 0;
+         });
 }
 
-constexpr auto kForwarders = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-  return std::array<Forwarded, sizeof...(kIndex)>{forward_outside_call<kIndex>...};
-}
-(std::make_index_sequence<kOutsideFunctions.size()>());
-
-/// What the slot leads to, or will lead to once the loader has bound it.
-Forwarded target_of(const LoadedLibrary& library, const Import& import) {
-  void* target = pointer(word_at(import.slot));
-  if (library.holds(address(target))) target = dlsym(RTLD_DEFAULT, import.name.data());
-  return reinterpret_cast<Forwarded>(target);
+/// An import has no type if the library was not linked with its definition, as with Python's.
+bool is_function(const Import& import, uintptr_t target) {
+  if (import.type != STT_NOTYPE) return import.type == STT_FUNC;
+  Dl_info place{};
+  void* symbol = nullptr;
+  return dladdr1(pointer(target), &place, &symbol, RTLD_DL_SYMENT) != 0 && symbol != nullptr &&
+         ELF64_ST_TYPE(static_cast<const ElfW(Sym)*>(symbol)->st_info) == STT_FUNC;
 }
 
-void overwrite(const LoadedLibrary& library, uintptr_t slot, Forwarded function) {
+/// Returns whether it could.
+bool overwrite(const LoadedLibrary& library, uintptr_t slot, uintptr_t old, uintptr_t stub) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
   const auto page_bytes = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
   const uintptr_t page = slot & -page_bytes;
   // The loader leaves the last, partial page writable.
   const bool is_sealed = library.sealed().has(slot) && page + page_bytes <= library.sealed().end;
-  if (is_sealed && mprotect(pointer(page), page_bytes, PROT_READ | PROT_WRITE) != 0) return;
-  std::atomic_ref(*static_cast<Forwarded*>(pointer(slot))).store(function);
+  if (is_sealed && mprotect(pointer(page), page_bytes, PROT_READ | PROT_WRITE) != 0) return false;
+  // A slot may be a variable, which its library has set meanwhile.
+  std::atomic_ref(*static_cast<uintptr_t*>(pointer(slot))).compare_exchange_strong(old, stub);
   if (is_sealed) mprotect(pointer(page), page_bytes, PROT_READ);
+  return true;
 }
+
+/// The code whose calls are no objection, for each library.
+class Exemptions {
+ public:
+  static Exemptions& get() {
+    static auto& instance = *new Exemptions;
+    return instance;
+  }
+
+  /// Returns whether the library is new.
+  bool add(const LoadedLibrary& library, const std::vector<Extent>& code) {
+    const std::lock_guard lock(mutex_);
+    const auto [entry, is_new] = by_base_.try_emplace(library.base);
+    std::ranges::copy(code, std::back_inserter(entry->second));
+    return is_new;
+  }
+
+  bool has(uintptr_t code) {
+    const std::lock_guard lock(mutex_);
+    return std::ranges::any_of(by_base_, [&](const auto& library) {
+      return std::ranges::any_of(library.second, [&](Extent it) { return it.has(code); });
+    });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<uintptr_t, std::vector<Extent>> by_base_;
+};
 
 }  // namespace
 
-void intercept_outside_calls(const LoadedLibrary& library) {
-  static std::mutex mutex;
-  static auto& done = *new std::set<uintptr_t>;
-  const std::lock_guard lock(mutex);
-  if (!done.insert(library.base).second) return;
+const char* intercept_outside_calls(const LoadedLibrary& library,
+                                    const std::vector<const LoadedLibrary*>& guarded,
+                                    const std::vector<LoadedLibrary>& loaded) {
+  if (Exemptions::get().add(library, {})) exempt_calls(library, cuda_runtime_code(library));
+  const char* missed = nullptr;
   for (const Import& import : library.imports()) {
-    const auto index = static_cast<size_t>(std::ranges::find(kOutsideFunctions, import.name) -
-                                           kOutsideFunctions.begin());
-    if (index == kOutsideFunctions.size()) continue;
-    const Forwarded target = target_of(library, import);
-    if (real_functions[index] == nullptr) real_functions[index] = target;
-    if (target != nullptr) overwrite(library, import.slot, kForwarders[index]);
+    const uintptr_t target = word_at(import.slot);
+    const auto definer = std::ranges::find_if(loaded, [&](auto& it) { return it.holds(target); });
+    if (definer == loaded.end() || std::ranges::count(guarded, &*definer) > 0 || is_stub(target) ||
+        is_repeatable(import, *definer) || !is_function(import, target)) {
+      continue;
+    }
+    const uintptr_t stub = stub_for(target, import.name.data());
+    if (stub == 0 || !overwrite(library, import.slot, target, stub)) missed = import.name.data();
   }
+  return missed;
 }
+
+void exempt_calls(const LoadedLibrary& library, const std::vector<Extent>& code) {
+  Exemptions::get().add(library, code);
+}
+
+bool is_exempt(uintptr_t caller) { return Exemptions::get().has(caller); }
 
 }  // namespace cudagraph_ext::detail

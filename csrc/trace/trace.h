@@ -61,7 +61,7 @@ struct Trace {
   bool drew = false;      ///< It ran an operator that may draw random numbers.
   std::vector<at::Generator> generators;  ///< Those that operators were given.
   ExtensionLog extension_log;             ///< Only outside a capture.
-  /// A function by which an extension has looked elsewhere, as at a file or the clock.
+  /// A function that an extension has called, and that is not known to be repeatable.
   std::atomic<const char*> outside_call = nullptr;
   /// The relative rounding of its coarsest arithmetic on the GPU, if that is worse than a float's.
   double rounding = 0;

@@ -10,7 +10,7 @@
 #include <tuple>
 #include <utility>
 
-#include "../compat/outside_calls.h"
+#include "../compat/call_stubs.h"
 #include "../compat/versions.h"
 #include "fingerprint.h"
 #include "regions.h"
@@ -51,7 +51,7 @@ Tracer::Tracer(Monitor* monitor, Probe* probe)
       region_(&current_region()),
       allocations_(current_allocations, probe == nullptr ? nullptr : &buffers_),
       footprint_(allocations_) {
-  on_outside_call = note_outside_call;
+  on_stub_call = note_outside_call;
 }
 
 Tracer* Tracer::innermost() {

@@ -151,7 +151,7 @@ class Tracer : public c10::DebugInfoBase {
   void start_operator(Context& context, const at::RecordFunction& event);
   void end_operator(Context& context, const at::RecordFunction& event);
   void note_arguments(Context& context, const at::RecordFunction& event);
-  static void note_outside_call(const char* function);
+  static void note_outside_call(const char* function, uintptr_t caller);
   void note_libraries(const OperatorFacts& facts, c10::ArrayRef<const c10::IValue> arguments);
   void note_tensor(Context& context, const at::Tensor& tensor, Effect effect);
   void note_transfer(Context& context, const at::RecordFunction& event);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "../compat/outside_calls.h"
 #include "tracer_context.h"
 
 namespace cudagraph_ext::detail {
@@ -11,8 +12,11 @@ Reason idle_reason(const std::string& name) {
                  "Have it launch on torch's current stream, or call it outside the wrapped call.");
 }
 
-void Tracer::note_outside_call(const char* function) {
-  if (Tracer* tracer = current()) tracer->trace_.outside_call = function;
+void Tracer::note_outside_call(const char* function, uintptr_t caller) {
+  Tracer* tracer = current();
+  // The first says most, such as `fopen` before `fclose`.
+  if (tracer != nullptr && tracer->trace_.outside_call == nullptr && !is_exempt(caller))
+    tracer->trace_.outside_call = function;
 }
 
 uint32_t Tracer::begin_launch(const NativeFunction* foreign) {

@@ -42,6 +42,11 @@ std::optional<Reason> audit_heap(const Extensions& extensions, const HostMemory&
             library + ")",
         state->file);
   }
+  if (state->kind == HeapState::Kind::Function) {
+    return unguarded("runs an extension that has looked up a function by itself (" +
+                         demangled(state->variable) + " in " + library + ")",
+                     state->file);
+  }
   const std::string holder =
       state->kind == HeapState::Kind::Closure ? "a lambda's capture" : demangled(state->variable);
   return unguarded(
@@ -65,8 +70,9 @@ std::optional<Reason> audit_extensions(Call& call, Watch& watch, const Trace& tr
   const HostMemory memory;
   if (auto reason = audit_heap(extensions, memory)) return reason;
   const std::string file = extensions.untrusted.front().file();
-  if (const char* function = trace.outside_call) {
-    return unguarded("runs an extension that looks beyond its arguments and variables (" +
+  const char* called = trace.outside_call;
+  if (const char* function = called != nullptr ? called : extensions.unseen_function) {
+    return unguarded("runs an extension that may look beyond its arguments and variables (" +
                          demangled(function) + ")",
                      file);
   }

@@ -43,6 +43,12 @@ void define_all(Define def) {
 
 TORCH_LIBRARY(closures, library) {
   define_all([&](const char* name, auto function) { library.def(name, std::move(function)); });
+  // No other operator has the same pointer as one of these.
+  auto* gains = new double[4]{1, 1, 1, 1};
+  library.def("set_gains", [last = gains + 3](double value) { last[-3] = last[-2] = value; });
+  library.def("first", [gains](const Tensor& x) { return x * *gains; });
+  library.def("second", [at = gains + 1](const Tensor& x) { return x * *at; });
+  library.def("padded", [stale = PyFloat_FromDouble(2)](const Tensor& x) { return plain(x); });
 }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -52,6 +58,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("__call__", [](const Gain& self, const Tensor& x) { return x * self.value; });
   module.def("configured", [](const Tensor& x, py::object it) {
     return x * it.attr("strength").cast<double>();
+  });
+  module.def("keyed", [](const Tensor& x, const py::kwargs& given) {
+    return plain(x) * given["scale"].cast<double>();
   });
   module.def("capsule", [] { return py::capsule(new double(1)); });
   module.def("set_in", [](py::capsule it, double value) { *it.get_pointer<double>() = value; });
@@ -82,6 +91,13 @@ def cases_of(api):
     yield lambda x: with_handle(handle, x), functools.partial(api.set_handle, handle), "a handle"
 
 
+def operator_cases_of(operators):
+    first, second, padded = operators.first, operators.second, operators.padded
+    yield lambda x: first(x), operators.set_gains, "a lambda's capture"
+    yield lambda x: second(x), operators.set_gains, "a lambda's capture"
+    yield lambda x: padded(x), operators.set_plain, ""
+
+
 def python_cases_of(module):
     gain, config, capsule = module.Gain(), Config(), module.capsule()
     reason = "a handle" if SEES_EVERY_CALL else UNSEEN
@@ -91,6 +107,7 @@ def python_cases_of(module):
         functools.partial(setattr, config, "strength"),
         "PyObject_GetAttr",
     )
+    yield lambda x: module.keyed(x, scale=2), module.set_plain, ""
     yield lambda x: module.inside(capsule, x), functools.partial(module.set_in, capsule), "a handle"
 
 
@@ -98,7 +115,8 @@ def python_cases_of(module):
 def try_each_way_to_keep_a_gain(folder):
     options = {"no_implicit_headers": True, "build_directory": folder}
     module = cpp_extension.load_inline("closures", SOURCE, **options)
-    cases = [*cases_of(module), *cases_of(torch.ops.closures), *python_cases_of(module)]
+    cases = [*cases_of(module), *python_cases_of(module)]
+    cases += [*cases_of(torch.ops.closures), *operator_cases_of(torch.ops.closures)]
     for index, (call, set_gain, reason) in enumerate(cases):
         call(batches(1)[0])
         objection = Watched(call, batches(1)[0]).objection

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import shutil
 import subprocess
 import types
@@ -35,11 +36,17 @@ HEAD = """
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <cmath>
 #include <cstdio>
 #include <ctime>
 #include <fstream>
 #include <map>
 #include <memory>
+#include <mutex>
+#include <random>
+#include <sstream>
 #include <vector>
 void launch(float* data, float factor, void* stream);
 """
@@ -91,7 +98,31 @@ HIDDEN = {
     ),
     "basic_ifstream": read_from_a_file("std::ifstream(HERE) >> value"),
     "(time)": FUNCTIONS % ("", "time(nullptr) > 0 ? 2 : 1"),
+    "(syscall)": FUNCTIONS % ("", "syscall(SYS_getpid) > 0 ? 2 : 1"),
+    "(getloadavg)": "static float load() { double it; return getloadavg(&it, 1); }"
+    + FUNCTIONS % ("", "load()"),
+    "(drand48)": FUNCTIONS % ("srand48(value)", "drand48()"),
+    "random_device": FUNCTIONS % ("", "std::random_device().max() ? 2 : 1"),
+    "(getppid)": "pid_t (*ask)() = getppid;" + FUNCTIONS % ("", "ask() < 0 ? 1 : 2"),
+    "looked up a function by itself (ask in": 'void* ask = dlsym(RTLD_DEFAULT, "getppid");'
+    + FUNCTIONS % ("", "reinterpret_cast<pid_t (*)()>(ask)() < 0 ? 1 : 2"),
 }
+
+REPEATABLE = """
+static float gain = 1;
+static float worked_out() {
+  static std::mutex mutex;
+  static std::once_flag once;
+  const std::lock_guard<std::mutex> lock(mutex);
+  std::call_once(once, [] {});
+  char digits[32];
+  snprintf(digits, sizeof digits, "%f", std::pow(gain, getenv("GAIN") ? 3.f : 2.f));
+  std::ostringstream text;
+  text << std::string(digits) << 0;
+  std::map<std::string, std::vector<float>> table{{"gain", {std::stof(text.str())}}};
+  try { return table.at("other")[0]; } catch (const std::out_of_range&) { return table["gain"][0]; }
+}
+"""
 
 HANDLES = """
 extern "C" float* create() { return new float(1); }
@@ -149,6 +180,29 @@ def test_the_variables_of_cudas_runtime_are_no_objection(build, binding):
     _, amplify, set_gain = load(build(PLAIN, f"-Xlinker=-z,relro,-z,{binding}"))
     assert objection_to(amplify) == ""
     change_the_gain(amplify, set_gain)
+
+
+@pytest.mark.parametrize("flags", [["-O0"], ["-O2", "-Xcompiler=-fno-plt,-D_FORTIFY_SOURCE=2"]])
+def test_calls_that_follow_from_their_arguments_are_no_objection(build, flags):
+    source = REPEATABLE + FUNCTIONS % ("gain = value", "worked_out()")
+    _, amplify, set_gain = load(build(source, *flags))
+    assert objection_to(amplify) == ""
+    change_the_gain(amplify, set_gain)
+
+
+@pytest.mark.parametrize("visibility", ["hidden", "default"])
+def test_only_the_cuda_runtime_inside_a_library_may_call_anything(build, visibility):
+    head = f'extern "C" [[gnu::visibility("{visibility}")]] int cudaAsk()'
+    source = head + "{ return getpid() > 0; }" + FUNCTIONS % ("", "cudaAsk()")
+    objection = objection_to(load(build(source))[1])
+    assert objection == "" if visibility == "hidden" else "(getpid)" in objection
+
+
+def test_a_call_is_seen_in_a_library_that_is_bound_lazily(build):
+    path, dlopen = build(HIDDEN["(syscall)"], "-Xlinker=-z,lazy"), ctypes.CDLL(None).dlopen
+    dlopen.restype = ctypes.c_void_p
+    library = ctypes.CDLL(str(path), handle=dlopen(bytes(path), os.RTLD_LAZY))
+    assert "(syscall)" in objection_to(on_a_tensor(library))
 
 
 def test_a_size_or_a_float_is_no_address(build):
@@ -312,6 +366,14 @@ def test_an_extension_is_trusted_in_any_form(build, tmp_path, form):
     forms = {"library": library, "path": path, "text": str(path), "folder": f"{tmp_path}/"}
     cg.trust_extension({**forms, "link": tmp_path / "link", "name": path.name}[form])
     assert objection_to(amplify) == ""
+
+
+def test_trust_may_come_after_the_objection_to_a_call(build):
+    library, asks, _ = load(build(HIDDEN["(syscall)"], name="libasks.so"))
+    plain = load(build(PLAIN))[1]
+    assert "(syscall)" in objection_to(lambda x: plain(asks(x)))
+    cg.trust_extension(library)
+    assert objection_to(lambda x: plain(asks(x))) == ""
 
 
 def test_trust_in_one_extension_is_none_in_another(build):
