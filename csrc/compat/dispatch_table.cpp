@@ -89,8 +89,10 @@ const void* first_member(const c10::OperatorKernel& functor) {
   return members.bytes() < sizeof(void*) ? nullptr : *static_cast<void**>(pointer(members.begin));
 }
 
-/// A lambda that captures one pointer is as large as one that captures nothing. A word that another
-/// operator has too is no padding.
+/// A lambda that captures nothing takes a word, and `malloc` may add two that it cannot split off.
+constexpr size_t kMostPadding = 3 * sizeof(void*);
+
+/// A word that another operator has too is no padding.
 bool shares_its_member(const c10::OperatorKernel& functor, const c10::OperatorName& name) {
   for (const c10::OperatorName& other : c10::Dispatcher::singleton().getAllOpNames()) {
     if (other.getNamespace() != name.getNamespace()) continue;
@@ -134,7 +136,7 @@ NativeFunction native_kernels(const c10::OperatorName& name) {
       const Extent members = members_of_functor(*functor);
       keep_for_good(*kernel);
       function.closures.push_back(
-          {members, members.bytes() <= sizeof(void*) && !shares_its_member(*functor, name)});
+          {members, members.bytes() <= kMostPadding && !shares_its_member(*functor, name)});
     }
   }
   return function;

@@ -12,6 +12,7 @@ from torch.utils import cpp_extension
 import torch_cudagraph_ext as cg
 
 SOURCE = """
+#include <malloc.h>
 #include <torch/extension.h>
 using at::Tensor;
 const char* const volatile kGpuLibrary = "libcuda";  // It launches through ATen alone.
@@ -41,14 +42,26 @@ void define_all(Define def) {
   def("handle", [](int64_t at, const Tensor& x) { return x * *reinterpret_cast<double*>(at); });
 }
 
+// What a lambda's padding holds is chance. Here it has all the room that malloc may add, and is
+// full of stale pointers to Python's objects.
+static bool is_registering = false;
+extern "C" void* __wrap__Znwm(size_t bytes) {
+  if (!is_registering || bytes != 24) return malloc(bytes);
+  PyObject** block;
+  do block = static_cast<PyObject**>(malloc(40)); while (malloc_usable_size(block) != 40);
+  std::generate_n(block, 5, [] { return PyFloat_FromDouble(2); });
+  return block;
+}
+
 TORCH_LIBRARY(closures, library) {
+  is_registering = true;
   define_all([&](const char* name, auto function) { library.def(name, std::move(function)); });
   // No other operator has the same pointer as one of these.
   auto* gains = new double[4]{1, 1, 1, 1};
   library.def("set_gains", [last = gains + 3](double value) { last[-3] = last[-2] = value; });
   library.def("first", [gains](const Tensor& x) { return x * *gains; });
   library.def("second", [at = gains + 1](const Tensor& x) { return x * *at; });
-  library.def("padded", [stale = PyFloat_FromDouble(2)](const Tensor& x) { return plain(x); });
+  is_registering = false;
 }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -92,10 +105,9 @@ def cases_of(api):
 
 
 def operator_cases_of(operators):
-    first, second, padded = operators.first, operators.second, operators.padded
+    first, second = operators.first, operators.second
     yield lambda x: first(x), operators.set_gains, "a lambda's capture"
     yield lambda x: second(x), operators.set_gains, "a lambda's capture"
-    yield lambda x: padded(x), operators.set_plain, ""
 
 
 def python_cases_of(module):
@@ -114,7 +126,9 @@ def python_cases_of(module):
 @torch.no_grad()
 def try_each_way_to_keep_a_gain(folder):
     options = {"no_implicit_headers": True, "build_directory": folder}
-    module = cpp_extension.load_inline("closures", SOURCE, **options)
+    module = cpp_extension.load_inline(
+        "closures", SOURCE, extra_ldflags=["-Wl,--wrap=_Znwm"], **options
+    )
     cases = [*cases_of(module), *python_cases_of(module)]
     cases += [*cases_of(torch.ops.closures), *operator_cases_of(torch.ops.closures)]
     for index, (call, set_gain, reason) in enumerate(cases):
