@@ -36,9 +36,10 @@ constexpr auto kRepeatableFunctions = std::to_array<const char*>({
     "_ZN*St*exception*", "_ZN*St1?*_error[CD4]*", "_ZN*St7__cxx111[589]basic_*string*", "_ZNSo*",
     "_ZStls*", "_ZSt16__ostream_insert*", "_ZNSt8ios_base[CD]*", "_ZNSt9basic_ios*",
     "_ZNSt6locale[CD]?Ev",
-    // Python: the GIL, errors, and the values and containers that a binding converts
-    "PyGILState_*", "PyEval_*Thread", "*PyThreadState_*Get", "PyThreadState_GetUnchecked",
-    "PyThreadState_New", "PyThreadState_Clear", "PyThreadState_DeleteCurrent", "PyThread_tss_*",
+    // Python: releasing the GIL, errors, and the values and containers that a binding converts.
+    // Taking the GIL is not here, since an operator does that to read an object that it has kept.
+    "PyEval_SaveThread", "PyEval_RestoreThread", "PyGILState_Check", "PyGILState_GetThisThreadState",
+    "*PyThreadState_*Get", "PyThreadState_GetUnchecked", "PyThread_tss_*",
     "PyInterpreterState_Get", "PyErr_Occurred", "PyErr_Clear", "PyErr_Fetch", "PyErr_Restore",
     "PyErr_ExceptionMatches", "_Py_Dealloc", "Py_??cRef", "_Py_??cRef*", "PyMem_*", "*PyArg_*",
     "*Py_BuildValue*", "PyLong_*", "PyFloat_*", "PyComplex_*", "PyBool_*", "PyNumber_*",

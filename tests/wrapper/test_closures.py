@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 
 import pytest
 import torch
@@ -61,6 +62,12 @@ TORCH_LIBRARY(closures, library) {
   library.def("set_gains", [last = gains + 3](double value) { last[-3] = last[-2] = value; });
   library.def("first", [gains](const Tensor& x) { return x * *gains; });
   library.def("second", [at = gains + 1](const Tensor& x) { return x * *at; });
+  PyObject* listed = Py_BuildValue("[d]", 1.0);
+  PySys_SetObject("listed_gains", listed);
+  library.def("listed", [listed](const Tensor& x) {
+    const py::gil_scoped_acquire gil;
+    return x * PyFloat_AS_DOUBLE(PyList_GET_ITEM(listed, 0));
+  });
   is_registering = false;
 }
 
@@ -105,9 +112,10 @@ def cases_of(api):
 
 
 def operator_cases_of(operators):
-    first, second = operators.first, operators.second
+    first, second, listed = operators.first, operators.second, operators.listed
     yield lambda x: first(x), operators.set_gains, "a lambda's capture"
     yield lambda x: second(x), operators.set_gains, "a lambda's capture"
+    yield lambda x: listed(x), functools.partial(sys.listed_gains.__setitem__, 0), "AcquireThread"
 
 
 def python_cases_of(module):
