@@ -53,10 +53,10 @@ bool is_python_definition(Extent variable) {
 }
 
 /// Whether a word points to code of the runtime's, and it was not the loader that put it there.
-bool is_looked_up(const LoadedLibrary& library, uintptr_t at, const LoadedLibrary& definer) {
+bool is_looked_up(const std::vector<Import>& imports, uintptr_t at, const LoadedLibrary& definer) {
   return definer.is_runtime() &&
          std::ranges::any_of(definer.code(), [&](Extent it) { return it.has(word_at(at)); }) &&
-         std::ranges::count(library.imports(), at, &Import::slot) == 0;
+         std::ranges::count(imports, at, &Import::slot) == 0;
 }
 
 class HeapSearch {
@@ -99,11 +99,12 @@ class HeapSearch {
   bool search(const LoadedLibrary& library, Extent variables, bool are_thread_local) {
     const uintptr_t origin = are_thread_local ? variables.begin : library.base;
     const Extent loaders = library.loaders_words();
+    const std::vector<Import> imports = library.imports();
     return any_word(variables, [&](uintptr_t at) {
       const uintptr_t word = word_at(at);
       if (library.holds(word) || variables.has(word) || loaders.has(at)) return false;
       const LoadedLibrary* other = memory_.library_at(word);
-      const bool is_function = other != nullptr && is_looked_up(library, at, *other);
+      const bool is_function = other != nullptr && is_looked_up(imports, at, *other);
       if (!is_function && (other != nullptr ? !is_unguarded(*other) : !memory_.is_heap(word)))
         return false;
       if ((word < kLowEnd && is_as_in_file(library, at)) || points_to_operator(word)) return false;
