@@ -1,73 +1,28 @@
-"""An extension with state that no guard can see runs eagerly, unless its user vouches for it."""
+"""An extension that reaches state that no guard can see runs eagerly."""
 
 import ctypes
-import functools
 import os
 import shutil
 import subprocess
-import types
 
-import numpy as np
 import pytest
-import torch
+from gain_library import FUNCTIONS, HEAD, PLAIN, SYSTEM_CALL, VECTOR, kept_in, load, objection_to
 from native_programs import (
-    BUILT_IN,
     SEES_EVERY_CALL,
     change_the_gain,
     current_stream,
-    launcher,
     nvcc,
     on_a_tensor,
 )
-from programs import WIDTH, Watched, batches, compare, randn
-
-import torch_cudagraph_ext as cg
+from programs import batches, compare
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-
-KERNEL = """
-__global__ void kernel(float* data, float factor) { data[threadIdx.x] *= factor; }
-void launch(float* data, float factor, void* stream) {
-  kernel<<<1, 64, 0, static_cast<cudaStream_t>(stream)>>>(data, factor);
-}
-"""
-
-HEAD = """
-#include <dlfcn.h>
-#include <pthread.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#include <cmath>
-#include <cstdio>
-#include <ctime>
-#include <fstream>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <random>
-#include <sstream>
-#include <vector>
-void launch(float* data, float factor, void* stream);
-"""
-
-FUNCTIONS = """
-extern "C" void set_gain(float value) { %s; }
-extern "C" void amplify(float* data, void* stream) { launch(data, %s, stream); }
-"""
-
-
-def kept_in(declaration, place):
-    return declaration + FUNCTIONS % (f"{place} = value", place)
 
 
 def read_from_a_file(reading):
     reader = f"static float read() {{ float value = 1; {reading}; return value; }}"
     return reader + FUNCTIONS % ("std::ofstream(HERE) << value", "read()")
 
-
-PLAIN = kept_in("static float gain = 1;", "gain")
-VECTOR = kept_in("static std::vector<float> gains{1};", "gains[0]")
 
 # By what the reason names.
 HIDDEN = {
@@ -98,7 +53,7 @@ HIDDEN = {
     ),
     "basic_ifstream": read_from_a_file("std::ifstream(HERE) >> value"),
     "(time)": FUNCTIONS % ("", "time(nullptr) > 0 ? 2 : 1"),
-    "(syscall)": FUNCTIONS % ("", "syscall(SYS_getpid) > 0 ? 2 : 1"),
+    "(syscall)": SYSTEM_CALL,
     "(getloadavg)": "static float load() { double it; return getloadavg(&it, 1); }"
     + FUNCTIONS % ("", "load()"),
     "(drand48)": FUNCTIONS % ("srand48(value)", "drand48()"),
@@ -123,42 +78,6 @@ static float worked_out() {
   try { return table.at("other")[0]; } catch (const std::out_of_range&) { return table["gain"][0]; }
 }
 """
-
-HANDLES = """
-extern "C" float* create() { return new float(1); }
-extern "C" void set_gain(float value, float* handle) { *handle = value; }
-extern "C" void amplify(float* handle, float* data, void* stream) { launch(data, *handle, stream); }
-"""
-
-
-@pytest.fixture(scope="module")
-def parts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("parts")
-    (folder / "kernel.cu").write_text(BUILT_IN + KERNEL)
-    (folder / "plugin.cpp").write_text("float gain = 1;")
-    nvcc(folder / "kernel.o", "-c", folder / "kernel.cu")
-    nvcc(folder / "libplugin.so", "-shared", folder / "plugin.cpp")
-    return folder
-
-
-@pytest.fixture
-def build(parts, tmp_path):
-    def build(source, *flags, name="libgain.so"):
-        paths = f'#define HERE "{tmp_path}/gain"\n#define PLUGIN "{parts}/libplugin.so"\n'
-        (tmp_path / "gain.cpp").write_text(paths + HEAD + source)
-        return nvcc(tmp_path / name, "-shared", tmp_path / "gain.cpp", parts / "kernel.o", *flags)
-
-    return build
-
-
-def load(path):
-    library = ctypes.CDLL(str(path))
-    return library, on_a_tensor(library), lambda it: library.set_gain(ctypes.c_float(it))
-
-
-def objection_to(call, *more):
-    Watched(call, batches(1)[0], *more)  # CUDA sets itself up in the first call.
-    return Watched(call, batches(1)[0], *more).objection
 
 
 @pytest.mark.parametrize("name", HIDDEN)
@@ -220,17 +139,6 @@ def test_a_function_of_ctypes_is_allowed_only_where_its_calls_are_seen(build):
     assert objection == "" if SEES_EVERY_CALL else "calls ctypes.amplify" in objection
 
 
-@pytest.mark.skipif(not SEES_EVERY_CALL, reason="the calls of ctypes are not followed")
-def test_a_library_and_a_function_of_numpys_are_no_handles(build):
-    library, root = load(build(PLAIN))[0], np.sqrt
-
-    def call(x, name):
-        getattr(library, name)(x.data_ptr(), current_stream())
-        return x * root(2.0)
-
-    assert objection_to(call, "amplify") == ""
-
-
 def test_a_file_is_seen_in_a_library_whose_imports_are_read_only(build):
     path = build(HIDDEN["fopen"], "-Xlinker=-z,relro,-z,now", "-Xcompiler=-fno-plt")
     assert "fopen" in objection_to(load(path)[1])
@@ -262,76 +170,6 @@ def test_a_library_without_its_symbols_is_doubted(build, how):
     assert "no symbols" in objection_to(amplify)
 
 
-def with_a_handle(library, holder):
-    library.create.restype = ctypes.c_void_p
-    library.set_gain.argtypes = [ctypes.c_float, ctypes.c_void_p]
-    handle, launch = library.create(), launcher(library, "amplify", 3)
-    pointer, listed, table = ctypes.c_void_p(handle), [handle], np.array([handle], np.uint64)
-    space, bound = types.SimpleNamespace(context=handle), functools.partial(launch, handle)
-    run = {
-        "a number": lambda *more: launch(handle, *more),
-        "a pointer": lambda *more: launch(pointer, *more),
-        "a list": lambda *more: launch(listed[0], *more),
-        "an array": lambda *more: launch(int(table[0]), *more),
-        "an attribute": lambda *more: launch(space.context, *more),
-        "a partial": lambda *more: bound(*more),
-    }[holder]
-
-    def amplify(x):
-        run(x.data_ptr(), current_stream())
-        return x
-
-    return amplify, lambda value: library.set_gain(value, handle)
-
-
-@pytest.mark.parametrize(
-    "holder", ["a number", "a pointer", "a list", "an array", "an attribute", "a partial"]
-)
-def test_a_handle_in_the_state_is_found(build, holder):
-    amplify, set_gain = with_a_handle(ctypes.CDLL(str(build(HANDLES))), holder)
-    assert "a handle to state on the heap" in objection_to(amplify)
-    change_the_gain(amplify, set_gain, replayed=False)
-
-
-@pytest.mark.parametrize("size", [4, 4096])
-def test_a_tensor_on_the_cpu_is_guarded_or_taken_for_a_handle(build, size):
-    launch, gains = launcher(ctypes.CDLL(str(build(HANDLES))), "amplify", 3), torch.ones(size)
-
-    def amplify(x):
-        launch(gains.data_ptr(), x.data_ptr(), current_stream())
-        return x
-
-    assert ("gains)" in objection_to(amplify)) == (size > 4)
-    change_the_gain(amplify, gains.numpy().fill, replayed=size == 4)
-
-
-@pytest.mark.gpu
-def test_a_handle_that_only_a_backward_pass_uses_is_found(build):
-    amplify, set_gain = with_a_handle(ctypes.CDLL(str(build(HANDLES))), "a number")
-
-    class Amplified(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.exp())
-        backward = staticmethod(lambda ctx, gradient: amplify(gradient.contiguous().clone()))
-
-    @torch.enable_grad()
-    def program(wrap):
-        weight, gradients = randn(WIDTH, requires_grad=True), []
-        fast = wrap(lambda x: Amplified.apply(x * weight).sin())
-        for gain in (2, 3):
-            set_gain(gain)
-            gradients += [torch.autograd.grad(fast(x).sum(), weight) for x in batches(12)]
-        return gradients
-
-    assert "a handle" in compare(program, replayed=None).explanation()
-
-
-def test_a_handle_among_the_arguments_is_found_and_another_number_is_not(build):
-    library = ctypes.CDLL(str(build(PLAIN + 'extern "C" float* create() { return new float; }')))
-    library.create.restype, amplify = ctypes.c_void_p, on_a_tensor(library)
-    assert "an argument" in objection_to(lambda x, _: amplify(x), {"handle": library.create()})
-    assert objection_to(lambda x, _: amplify(x), {"seed": 1 << 40}) == ""
-
-
 @pytest.mark.gpu
 def test_a_counter_on_the_heap_counts_once_in_each_call(build):
     source = "static int* count = new int;" + FUNCTIONS % ("*count = value", "1 + ++*count / 9")
@@ -355,54 +193,3 @@ def test_a_setting_may_move_to_the_heap_just_before_the_capture(build):
         return results
 
     compare(program, replayed="never")
-
-
-@pytest.mark.parametrize("form", ["library", "path", "text", "folder", "link", "name"])
-def test_an_extension_is_trusted_in_any_form(build, tmp_path, form):
-    path = build(VECTOR, name=f"lib{form}.so")
-    library, amplify, _ = load(path)
-    (tmp_path / "link").symlink_to(path)
-    assert "heap" in objection_to(amplify)
-    forms = {"library": library, "path": path, "text": str(path), "folder": f"{tmp_path}/"}
-    cg.trust_extension({**forms, "link": tmp_path / "link", "name": path.name}[form])
-    assert objection_to(amplify) == ""
-
-
-def test_trust_may_come_after_the_objection_to_a_call(build):
-    library, asks, _ = load(build(HIDDEN["(syscall)"], name="libasks.so"))
-    plain = load(build(PLAIN))[1]
-    assert "(syscall)" in objection_to(lambda x: plain(asks(x)))
-    cg.trust_extension(library)
-    assert objection_to(lambda x: plain(asks(x))) == ""
-
-
-def test_trust_in_one_extension_is_none_in_another(build):
-    trusted, doubted = (load(build(VECTOR, name=name)) for name in ("libone.so", "libone.so.2"))
-    cg.trust_extension(trusted[0])
-    assert "libone.so.2" in objection_to(lambda x: doubted[1](trusted[1](x)))
-
-
-@pytest.mark.gpu
-def test_a_trusted_extension_is_replayed_and_its_variables_are_still_guarded(build):
-    library, amplify, set_gain = load(build("std::vector<float> table{1};" + PLAIN))
-    assert "cg.trust_extension" in change_the_gain(amplify, set_gain, replayed=False).explanation()
-    cg.trust_extension(library)
-    change_the_gain(amplify, set_gain)
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::torch_cudagraph_ext.FallbackWarning")
-def test_a_trusted_generator_on_the_heap_is_not_frozen(build):
-    source = "static int* const drawn = new int();" + FUNCTIONS % ("", "1 + 1e-4 * ++*drawn")
-    (library, draw, _), x = load(build(source)), batches(1)[0]
-    cg.trust_extension(library)  # So only the trial stands in the way.
-    fast = cg.graphed(lambda x: draw(x.exp()))
-    assert len({fast(x).sum().item() for _ in range(24)}) == 24
-
-
-def test_only_what_is_loaded_can_be_trusted(build):
-    for wrong in (build(PLAIN), "", pytest):
-        with pytest.raises(ValueError, match="no loaded library"):
-            cg.trust_extension(wrong)
-    with pytest.raises(TypeError, match="native module"):
-        cg.trust_extension(torch.sin)
