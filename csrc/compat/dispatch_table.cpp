@@ -84,26 +84,6 @@ Extent members_of_functor(const c10::OperatorKernel& functor) {
   return {address(&functor + 1), address(block) + malloc_usable_size(block)};
 }
 
-const void* first_member(const c10::OperatorKernel& functor) {
-  const Extent members = members_of_functor(functor);
-  return members.bytes() < sizeof(void*) ? nullptr : *static_cast<void**>(pointer(members.begin));
-}
-
-/// A lambda that captures nothing takes a word, and `malloc` may add two that it cannot split off.
-constexpr size_t kMostPadding = 3 * sizeof(void*);
-
-/// A word that another operator has too is no padding.
-bool shares_its_member(const c10::OperatorKernel& functor, const c10::OperatorName& name) {
-  for (const c10::OperatorName& other : c10::Dispatcher::singleton().getAllOpNames()) {
-    if (other.getNamespace() != name.getNamespace()) continue;
-    for (const c10::BoxedKernel* kernel : gpu_kernels(other)) {
-      const c10::OperatorKernel* its = functor_of(*kernel);
-      if (its && its != &functor && first_member(*its) == first_member(functor)) return true;
-    }
-  }
-  return false;
-}
-
 void keep_for_good(const c10::BoxedKernel& kernel) {
   static std::mutex mutex;
   static auto& kept = *new std::map<const void*, c10::BoxedKernel>;
@@ -131,12 +111,10 @@ NativeFunction native_kernels(const c10::OperatorName& name) {
     if (functor == nullptr) continue;
     const std::string_view type = typeid(*functor).name();
     if (has_one_of(type, {"WrapFunctionIntoRuntimeFunctor_IPF", "StableIValueBoxedKernel"})) {
-      function.code.push_back(first_member(*functor));
+      function.code.push_back(pointer(word_at(members_of_functor(*functor).begin)));
     } else if (!has_one_of(type, {"WrapFunctionIntoFunctor_", "PythonKernelHolder"})) {
-      const Extent members = members_of_functor(*functor);
       keep_for_good(*kernel);
-      function.closures.push_back(
-          {members, members.bytes() <= kMostPadding && !shares_its_member(*functor, name)});
+      function.closures.push_back(members_of_functor(*functor));
     }
   }
   return function;

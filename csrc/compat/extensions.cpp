@@ -105,8 +105,8 @@ ExtensionVariables Extensions::add(const NativeFunction& function,
     std::ranges::copy(library->variables(), std::back_inserter(own.shared));
     add_thread_locals(*library, own.thread_locals);
   }
-  for (const Closure& closure : function.closures) {
-    own.shared.push_back(closure.words);
+  for (const Extent closure : function.closures) {
+    own.shared.push_back(closure);
     if (!doubted.empty()) untrusted_closures.push_back(closure);
   }
   return variables.add(own) ? own : ExtensionVariables();

@@ -7,17 +7,11 @@
 
 namespace cudagraph_ext::detail {
 
-/// What a C++ lambda has captured. Whoever finds one keeps it alive for good.
-struct Closure {
-  Extent words;
-  /// The lambda may have captured nothing, and then these hold whatever was there before.
-  bool may_be_padding = false;
-};
-
 /// An extension's function, or an operator's kernels.
 struct NativeFunction {
   std::vector<const void*> code;  ///< An address in each library that has some of it.
-  std::vector<Closure> closures{};
+  /// What C++ lambdas have captured, and their padding. Whoever finds one keeps it alive for good.
+  std::vector<Extent> closures{};
   bool is_operator = false;
 };
 
@@ -39,7 +33,7 @@ struct Extensions {
   ExtensionVariables variables;
   /// The libraries and closures that may hide state from a guard, as no user has vouched for them.
   std::vector<LoadedLibrary> untrusted;
-  std::vector<Closure> untrusted_closures;
+  std::vector<Extent> untrusted_closures;
   const char* unseen_function = nullptr;  ///< One that they import, whose calls no stub reports.
   bool has_untrusted_function = false;  ///< One that is no operator, so its arguments are unknown.
 };

@@ -43,13 +43,17 @@ bool is_bookkeeping(std::string_view name) {
          starts_with_one_of(scope, {"3c10", "8pybind11", "6cudart", "3cub", "6thrust"});
 }
 
+/// Whether a Python object lies there, and its class is one of these symbols.
+bool has_python_class(uintptr_t object, Words symbols) {
+  Dl_info type{};
+  return dladdr(pointer(word_at(object + sizeof(void*))), &type) != 0 &&
+         type.dli_sname != nullptr && is_one_of(type.dli_sname, symbols);
+}
+
 /// A static Python class, or the definition of a module.
 bool is_python_definition(Extent variable) {
-  Dl_info type{};
   return variable.bytes() > 2 * sizeof(void*) &&
-         dladdr(pointer(word_at(variable.begin + sizeof(void*))), &type) != 0 &&
-         type.dli_sname != nullptr &&
-         is_one_of(type.dli_sname, {"PyType_Type", "PyModuleDef_Type"});
+         has_python_class(variable.begin, {"PyType_Type", "PyModuleDef_Type"});
 }
 
 /// Whether a word points to code of the runtime's, and it was not the loader that put it there.
@@ -72,14 +76,8 @@ class HeapSearch {
       const ThreadLocalBlock& block = library.thread_locals;
       if (block.bytes > 0 && search(library, block.on_this_thread(), true)) return found_;
     }
-    for (const Closure& closure : extensions_.untrusted_closures) {
-      // Padding often has a stale pointer to an object of Python's, and hardly ever another.
-      const auto leads_to_heap = [&](uintptr_t at) {
-        const uintptr_t word = word_at(at);
-        return memory_.is_heap(word) &&
-               !(closure.may_be_padding && memory_.is_in_python_pool(word));
-      };
-      if (any_word(closure.words, leads_to_heap)) {
+    for (const Extent closure : extensions_.untrusted_closures) {
+      if (any_word(closure, [&](uintptr_t at) { return may_be_state(word_at(at)); })) {
         return HeapState{HeapState::Kind::Closure, "", extensions_.untrusted.front().file()};
       }
     }
@@ -87,6 +85,13 @@ class HeapSearch {
   }
 
  private:
+  /// A stale pointer in a lambda's padding cannot be told from a capture. It often leads to a
+  /// Python string, which never changes.
+  [[nodiscard]] bool may_be_state(uintptr_t word) const {
+    const bool may_be_object = word % sizeof word == 0 && memory_.is_readable(word + sizeof word);
+    return memory_.is_heap(word) && !(may_be_object && has_python_class(word, {"PyUnicode_Type"}));
+  }
+
   /// As a plug-in is, which the extension has loaded by itself.
   [[nodiscard]] bool is_unguarded(const LoadedLibrary& library) const {
     const auto is_guarded = [&](Extent it) {
@@ -177,15 +182,6 @@ bool HostMemory::is_heap(uintptr_t at) const {
   if (at >= kLowEnd) return true;
   const bool is_round = at % 4096 == 0 || at % 1'000'000 == 0;
   return at % sizeof at == 0 && (!is_round || starts_block(at));
-}
-
-/// By the header that pymalloc gives each pool: a size class, and the offset of its last block.
-bool HostMemory::is_in_python_pool(uintptr_t at) const {
-  constexpr uintptr_t kPoolBytes = 1 << 14;
-  const uintptr_t pool = at & -kPoolBytes;
-  if (!is_readable(pool)) return false;
-  const uintptr_t size_class = word_at(pool + 32) >> 32;
-  return size_class < 32 && word_at(pool + 40) >> 32 == kPoolBytes - 16 * (size_class + 1);
 }
 
 std::optional<HeapState> find_heap_state(const Extensions& extensions, const HostMemory& memory) {

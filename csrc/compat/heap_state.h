@@ -16,14 +16,12 @@ class HostMemory {
  public:
   HostMemory();
 
+  [[nodiscard]] bool is_readable(uintptr_t at) const;
   /// Whether the host can read there, and it is no library's: the heap, a stack or a mapping.
   [[nodiscard]] bool is_heap(uintptr_t at) const;
-  /// Whether Python's allocator has its small objects there. The address must be readable.
-  [[nodiscard]] bool is_in_python_pool(uintptr_t at) const;
   [[nodiscard]] const LoadedLibrary* library_at(uintptr_t at) const;
 
  private:
-  [[nodiscard]] bool is_readable(uintptr_t at) const;
   [[nodiscard]] bool starts_block(uintptr_t at) const;
 
   std::vector<Extent> readable_;  ///< In order.

@@ -19,7 +19,7 @@ void for_each_word(const c10::IValue& value, auto visit) {
 }  // namespace
 
 void ExtensionLog::note_function(const NativeFunction& function) {
-  const void* key = !function.closures.empty() ? pointer(function.closures[0].words.begin)
+  const void* key = !function.closures.empty() ? pointer(function.closures[0].begin)
                     : !function.code.empty()   ? function.code[0]
                                                : nullptr;
   if (functions_.insert(key).second) add(function);

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import struct
 import sys
 
 import pytest
@@ -44,13 +45,13 @@ void define_all(Define def) {
 }
 
 // What a lambda's padding holds is chance. Here it has all the room that malloc may add, and is
-// full of stale pointers to Python's objects.
+// full of stale pointers to Python's strings.
 static bool is_registering = false;
 extern "C" void* __wrap__Znwm(size_t bytes) {
   if (!is_registering || bytes != 24) return malloc(bytes);
   PyObject** block;
   do block = static_cast<PyObject**>(malloc(40)); while (malloc_usable_size(block) != 40);
-  std::generate_n(block, 5, [] { return PyFloat_FromDouble(2); });
+  std::generate_n(block, 5, [] { return PyUnicode_FromString("stale"); });
   return block;
 }
 
@@ -65,8 +66,15 @@ TORCH_LIBRARY(closures, library) {
   PyObject* listed = Py_BuildValue("[d]", 1.0);
   PySys_SetObject("listed_gains", listed);
   library.def("listed", [listed](const Tensor& x) {
-    const py::gil_scoped_acquire gil;
     return x * PyFloat_AS_DOUBLE(PyList_GET_ITEM(listed, 0));
+  });
+  PyObject* packed = PyByteArray_FromStringAndSize(reinterpret_cast<char*>(gains), sizeof *gains);
+  PySys_SetObject("packed_gains", packed);
+  auto* bytes = reinterpret_cast<double*>(PyByteArray_AS_STRING(packed));
+  library.def("packed", [bytes](const Tensor& x) { return x * *bytes; });
+  library.def("locked", [](const Tensor& x) {
+    const py::gil_scoped_acquire gil;
+    return x * PyFloat_AS_DOUBLE(PyList_GET_ITEM(PySys_GetObject("listed_gains"), 0));
   });
   is_registering = false;
 }
@@ -112,10 +120,15 @@ def cases_of(api):
 
 
 def operator_cases_of(operators):
-    first, second, listed = operators.first, operators.second, operators.listed
+    first, second = operators.first, operators.second
+    listed, packed, locked = operators.listed, operators.packed, operators.locked
+    set_listed = functools.partial(sys.listed_gains.__setitem__, 0)
+    set_packed = functools.partial(struct.pack_into, "d", sys.packed_gains, 0)
     yield lambda x: first(x), operators.set_gains, "a lambda's capture"
     yield lambda x: second(x), operators.set_gains, "a lambda's capture"
-    yield lambda x: listed(x), functools.partial(sys.listed_gains.__setitem__, 0), "AcquireThread"
+    yield lambda x: listed(x), set_listed, "a lambda's capture"
+    yield lambda x: packed(x), set_packed, "a lambda's capture"
+    yield lambda x: locked(x), set_listed, "AcquireThread"
 
 
 def python_cases_of(module):

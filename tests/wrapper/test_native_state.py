@@ -46,7 +46,7 @@ OPERATOR = """
 static double gain = 1;
 TORCH_LIBRARY(settings, library) {
   library.def("set_gain", [](double value) { gain = value; });
-  library.def("amplify", [](const at::Tensor& x) { return x.mul(gain); });
+  library.def("amplify", +[](const at::Tensor& x) { return x.mul(gain); });
 }
 """
 

@@ -222,11 +222,11 @@ NativeFunction NativeCall::function() const {
   PySet_Add(kept.ptr(), callable);
   // A capsule's pointer follows its head.
   if (record == nullptr)
-    function.closures.push_back({{address(self + 1), address(self + 1) + sizeof(void*)}});
+    function.closures.push_back({address(self + 1), address(self + 1) + sizeof(void*)});
   // The overloads follow at a place that only our own version is known to have.
   const bool is_ours = py::detail::is_function_record_PyObject(self);
   for (; record != nullptr; record = is_ours ? record->next : nullptr) {
-    function.closures.push_back({{address(&record->data), address(&record->data + 1)}});
+    function.closures.push_back({address(&record->data), address(&record->data + 1)});
   }
   return function;
 }
