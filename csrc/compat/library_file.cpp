@@ -1,5 +1,7 @@
 #include "library_file.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstring>
 #include <fstream>
@@ -72,6 +74,12 @@ std::vector<Symbol> read_symbols(const LoadedLibrary& library, uint64_t flag) {
   return found;
 }
 
+/// A user's function may begin with `cuda` too, so those count only if the shared runtime has them.
+bool is_cuda_runtimes(const std::string& function) {
+  return starts_with_one_of(function, {"libcudart_static_", "__cuda"}) ||
+         (function.starts_with("cuda") && dlsym(RTLD_DEFAULT, function.c_str()) != nullptr);
+}
+
 }  // namespace
 
 const std::vector<Symbol>& variable_symbols(const LoadedLibrary& pinned) {
@@ -86,7 +94,7 @@ const std::vector<Symbol>& variable_symbols(const LoadedLibrary& pinned) {
 std::vector<Extent> cuda_runtime_code(const LoadedLibrary& library) {
   std::vector<Extent> found;
   for (const Symbol& it : read_symbols(library, SHF_EXECINSTR)) {
-    if (!it.is_exported && starts_with_one_of(it.name, {"libcudart_static_", "__cuda", "cuda"}))
+    if (!it.is_exported && is_cuda_runtimes(it.name))
       found.push_back({library.base + it.offsets.begin, library.base + it.offsets.end});
   }
   return found;

@@ -109,12 +109,23 @@ def test_calls_that_follow_from_their_arguments_are_no_objection(build, flags):
     change_the_gain(amplify, set_gain)
 
 
-@pytest.mark.parametrize("visibility", ["hidden", "default"])
-def test_only_the_cuda_runtime_inside_a_library_may_call_anything(build, visibility):
-    head = f'extern "C" [[gnu::visibility("{visibility}")]] int cudaAsk()'
-    source = head + "{ return getpid() > 0; }" + FUNCTIONS % ("", "cudaAsk()")
-    objection = objection_to(load(build(source))[1])
-    assert objection == "" if visibility == "hidden" else "(getpid)" in objection
+@pytest.mark.parametrize(
+    ("linkage", "name", "is_runtimes"),
+    [
+        ("static", "cudaProfilerStart", True),
+        ('[[gnu::visibility("hidden")]]', "libcudart_static_ask", True),
+        ('[[gnu::visibility("default")]]', "libcudart_static_ask", False),
+        ('[[gnu::visibility("default")]]', "cudaAsk", False),
+        ('[[gnu::visibility("hidden")]]', "cudaAsk", False),
+        ("static", "cuda_gain", False),
+    ],
+)
+def test_only_the_cuda_runtime_inside_a_library_may_call_anything(
+    build, linkage, name, is_runtimes
+):
+    function = f'extern "C" {{ {linkage} int {name}() {{ return getpid() > 0; }} }}'
+    objection = objection_to(load(build(function + FUNCTIONS % ("", f"{name}()")))[1])
+    assert objection == "" if is_runtimes else "(getpid)" in objection
 
 
 def test_a_call_is_seen_in_a_library_that_is_bound_lazily(build):
